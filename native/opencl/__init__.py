@@ -1,0 +1,1 @@
+"""OpenCL sources, installed as `nexamux.opencl_kernels`."""

@@ -1,0 +1,1 @@
+"""What a device must do, and the two that do it."""

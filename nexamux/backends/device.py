@@ -1,0 +1,100 @@
+"""What the engine asks of a back end.
+
+A back end keeps no accounts and makes no choices: it states its costs, and the pager charges
+them before it calls anything that allocates. After construction, one thread makes every call
+but `costs`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nexamux.backends.program import Program
+from nexamux.weights.file import ModelFile
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """What a model is charged on a device, and the largest step that its scratch holds."""
+
+    unit_bytes: tuple[int, ...]
+    kv_block_bytes: int
+    scratch_bytes: int  # everything else the device allocates while this model runs
+    step_tokens: int
+    step_outputs: int  # bounds a step's rows of logits, its runs and its generated tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Consecutive tokens of one sequence."""
+
+    position: int  # of the first
+    count: int
+    kv_blocks: Sequence[int]  # the sequence's blocks in order, enough for position + count tokens
+    generated: bool  # these take the decode kernels, and prompt tokens the prefill kernels
+    outputs: int  # logits are wanted for this many of the last tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A token's result never depends on the other runs, or on how its sequence was cut into runs."""
+
+    runs: Sequence[Run]  # generated ones first, and at most one for each sequence
+    hidden: NDArray[np.float32]  # (tokens, width), in the order of the runs
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        return np.array([p for r in self.runs for p in range(r.position, r.position + r.count)], np.int32)
+
+    @property
+    def output_rows(self) -> list[int]:
+        rows: list[int] = []
+        end = 0
+        for run in self.runs:
+            end += run.count
+            rows += range(end - run.outputs, end)
+        return rows
+
+
+class Runner(Protocol):
+    """One model on one device. It holds no charged memory until told to."""
+
+    def page_in(self, unit: int) -> None: ...
+
+    def evict(self, unit: int) -> None:
+        """May come straight after `run`: work already asked for still sees the unit."""
+
+    def new_kv_block(self) -> int:
+        """A handle to KV_BLOCK_TOKENS tokens of every layer."""
+
+    def free_kv_block(self, block: int) -> None: ...
+
+    def begin(self, step: Step) -> None: ...
+
+    def run(self, first_unit: int, stop_unit: int) -> None:
+        """Run resident units, in order. A step with no outputs stops after the layers."""
+
+    def finish(self) -> NDArray[np.float32]:
+        """Wait for the step. Its logits, (outputs, vocabulary), are valid until the device's next call."""
+
+    def close(self) -> None:
+        """Called once nothing is resident and no KV block is left."""
+
+
+class Device(Protocol):
+    name: str
+    backend: str
+    budget_bytes: int
+
+    def costs(self, program: Program, budget_bytes: int) -> Costs:
+        """Pure, and for any budget, so that the smallest one that fits can be searched for."""
+
+    def resize_scratch(self, scratch_bytes: int) -> None:
+        """Called between steps, with at least the `scratch_bytes` of the model that runs next."""
+
+    def open(self, program: Program, file: ModelFile) -> Runner: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Runs programs on an OpenCL device, with weights paged through an arena."""

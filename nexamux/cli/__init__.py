@@ -1,0 +1,1 @@
+"""The `nexamuxd` and `nexamux` commands."""

@@ -1,0 +1,1 @@
+"""The catalog, the scheduler, the step loop and sampling. Knows no HTTP."""

@@ -1,0 +1,27 @@
+"""Failures that users are told about. Each message is a sentence that names the cause."""
+
+
+class NexaMuxError(Exception):
+    pass
+
+
+class ModelError(NexaMuxError):
+    """A model file is broken, unsupported, or changed while in use."""
+
+
+class DeviceError(NexaMuxError):
+    """A device is missing or has failed."""
+
+
+class RequestError(NexaMuxError):
+    """The caller asked for something that can't be done; `field` is the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+
+class UnknownModelError(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "model", "model_not_found")

@@ -1,0 +1,1 @@
+"""The ledger, the eviction policy and the pager."""

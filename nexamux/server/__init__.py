@@ -1,0 +1,1 @@
+"""HTTP: each protocol is a translation to and from one internal request."""

@@ -1,0 +1,1 @@
+"""GGUF files: reading, writing, downloading and converting."""
