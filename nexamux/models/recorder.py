@@ -1,0 +1,141 @@
+"""The ops that architectures are written in. They compute nothing: they record, and fuse as they go."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from nexamux.backends.program import (
+    Activation,
+    Attention,
+    Buffer,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    Projection,
+    Rope,
+    Select,
+    Source,
+    Unit,
+)
+from nexamux.errors import ModelError
+from nexamux.models.config import Config
+from nexamux.weights.tensor import Tensor, TensorType
+
+Layer = Callable[["Recorder", Buffer], None]
+
+_OUTPUT_ROW_STEP = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    layer: Layer
+    interleaved_rope: bool = False
+
+
+class Recorder:
+    """Tensors are named as within a layer: "attn_q" is blk.N.attn_q.weight, with any .bias and .scale."""
+
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self._unused = dict(tensors)
+        self._layer = 0
+        self._ops: list[Op] = []
+
+    def rms_norm(self, x: Buffer | Source, name: str) -> Source:
+        source = _source(x)
+        return replace(source, norm=self._norm(self._in_layer(name), source.value.width))
+
+    def glu(self, gate: Buffer, value: Buffer, activation: Activation = Activation.SILU) -> Source:
+        return Source(value, gate, activation)
+
+    def matmul(self, x: Buffer | Source, name: str, width: int) -> Buffer:
+        out = Buffer(name, width)
+        self._project(_source(x), name, out, accumulate=False)
+        return out
+
+    def add_matmul(self, total: Buffer, x: Buffer | Source, name: str) -> None:
+        self._project(_source(x), name, total, accumulate=True)
+
+    def attention(self, q: Buffer, k: Buffer, v: Buffer, head_norms: tuple[str, str] | None = None) -> Buffer:
+        """RoPE, then causal attention. `head_norms` name the RMS norms of each q and k head before it."""
+        norms = [self._norm(self._in_layer(name), self.config.head_size) for name in head_norms or ()]
+        out = Buffer("attention", q.width)
+        self._ops.append(Attention(q, k, v, out, self._layer, *norms))
+        return out
+
+    def embedding(self) -> Tensor:
+        name = "token_embd.weight"
+        rows = self._unused[name].rows if name in self._unused else 0
+        return self._take(name, rows, self.config.hidden)
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self._take(name, *shape) if name in self._unused else None
+
+    def record(self, layer: Layer, embedding: Tensor, rope: Rope) -> Program:
+        config = self.config
+        hidden = Buffer("hidden", config.hidden)
+        final = Buffer("final", config.hidden, per_output=True)
+        logits = Buffer("logits", embedding.rows, per_output=True)
+        units: list[Unit] = []
+        for self._layer in range(config.layers):
+            self._ops = []
+            layer(self, hidden)
+            if self._layer == config.layers - 1:
+                self._ops.append(Select(hidden, self._norm("output_norm", config.hidden), final))
+            units.append(Unit(f"layer {self._layer}", tuple(self._ops)))
+
+        head = self._projection(
+            "output", self.optional("output.weight", *embedding.shape) or embedding, logits
+        )
+        layer_bytes = max(sum(tensor.nbytes for tensor in unit.tensors()) for unit in units)
+        units += _output_units(final, head, layer_bytes)
+        if self._unused:
+            raise ModelError(f"its architecture has no use for the tensor {next(iter(self._unused))!r}")
+        return Program(tuple(units), config.layers, hidden, logits, config.head_size, config.kv_heads, rope)
+
+    def _project(self, source: Source, name: str, out: Buffer, accumulate: bool) -> None:
+        name = self._in_layer(name)
+        matrix = self._take(f"{name}.weight", out.width, source.value.width)
+        projection = replace(self._projection(name, matrix, out), accumulate=accumulate)
+        last = self._ops[-1] if self._ops else None
+        if isinstance(last, Linear) and last.source is source:
+            self._ops[-1] = Linear(source, (*last.projections, projection))
+        else:
+            self._ops.append(Linear(source, (projection,)))
+
+    def _projection(self, name: str, matrix: Tensor, out: Buffer) -> Projection:
+        # An I2_S matrix with a .scale as well leaves that tensor unused, and so is refused.
+        scale = matrix.trailing_scale() or self.optional(f"{name}.scale", 1)
+        return Projection(matrix, out, scale=scale, bias=self.optional(f"{name}.bias", matrix.rows))
+
+    def _norm(self, name: str, width: int) -> Norm:
+        return Norm(self._take(f"{name}.weight", width), self.config.eps)
+
+    def _in_layer(self, name: str) -> str:
+        return f"blk.{self._layer}.{name}"
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        tensor = self._unused.pop(name, None)
+        if tensor is None:
+            raise ModelError(f"the tensor {name} is missing")
+        if tensor.shape != shape:
+            raise ModelError(f"{name} has the shape {tensor.shape}, but the metadata calls for {shape}")
+        if len(shape) == 1 and tensor.type is not TensorType.F32:
+            raise ModelError(f"{name} is {tensor.type.name}, but vectors must be F32")
+        return tensor
+
+
+def _source(x: Buffer | Source) -> Source:
+    return Source(x) if isinstance(x, Buffer) else x
+
+
+def _output_units(final: Buffer, head: Projection, most_bytes: int) -> list[Unit]:
+    """Ranges no larger than a layer, so that the output matrix never decides the smallest budget."""
+    step = max(1, most_bytes // head.matrix.row_bytes // _OUTPUT_ROW_STEP) * _OUTPUT_ROW_STEP
+    units = []
+    for start in range(0, head.matrix.rows, step):
+        rows = min(step, head.matrix.rows - start)
+        bias = head.bias and replace(head.bias, shape=(rows,), offset=head.bias.offset + 4 * start)
+        part = replace(head, matrix=head.matrix.row_range(start, start + rows), first_column=start, bias=bias)
+        units.append(Unit(f"output rows from {start}", (Linear(Source(final), (part,)),)))
+    return units
