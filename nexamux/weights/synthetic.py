@@ -1,0 +1,94 @@
+"""Models with random weights and a made-up vocabulary: they run like real ones and need no network."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from string import ascii_lowercase
+
+import numpy as np
+from gguf import TokenType
+
+from nexamux.weights.pack import CODE_SOURCED, Bytes, pack_codes, pack_floats
+from nexamux.weights.shape import Shape
+from nexamux.weights.tensor import TensorType
+from nexamux.weights.writer import Metadata, PendingTensor, write_gguf
+
+MatrixMaker = Callable[[TensorType, int, int, np.random.Generator], Bytes]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+
+# About 4, 8 and 12 MiB. Small layers and one KV head let each run well inside a budget of 10 MiB.
+_DEMO_MODELS = {
+    "small": (Shape("qwen3", 15, 256, 1024, 4, 1, 64, 512, context=256), TensorType.Q2_0),
+    "medium": (Shape("llama", 18, 512, 1024, 8, 1, 64, 512, context=256), TensorType.TQ1_0),
+    "large": (Shape("bitnet", 22, 512, 1024, 8, 1, 64, 512, context=256), TensorType.TQ2_0),
+}
+
+
+def write_demo_models(folder: Path) -> list[Path]:
+    """Three ternary models, smallest first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = []
+    for seed, (name, (shape, matrix_type)) in enumerate(_DEMO_MODELS.items()):
+        paths.append(folder / f"{name}.gguf")
+        tensors = random_tensors(shape, matrix_type, np.random.default_rng(seed))
+        write_gguf(paths[-1], {**shape.metadata(), **vocabulary(shape.vocab)}, tensors)
+    return paths
+
+
+def random_matrix(matrix_type: TensorType, rows: int, columns: int, rng: np.random.Generator) -> Bytes:
+    """Weights near 1/sqrt(columns) in size, which keeps activations near 1."""
+    if matrix_type not in CODE_SOURCED:
+        return pack_floats(matrix_type, rng.standard_normal((rows, columns), np.float32) * columns**-0.5)
+    if matrix_type is TensorType.Q1_0:
+        codes = rng.integers(0, 2, (rows, columns), np.uint8) * np.uint8(2)
+    else:
+        codes = rng.integers(0, 3, (rows, columns), np.uint8)
+    scale_count = 1 if matrix_type is TensorType.I2_S else codes.size // matrix_type.block_weights
+    return pack_codes(matrix_type, codes, rng.uniform(0.7, 1.5, scale_count) * columns**-0.5)
+
+
+def random_tensors(
+    shape: Shape, matrix_type: TensorType, rng: np.random.Generator, make_matrix: MatrixMaker = random_matrix
+) -> list[PendingTensor]:
+    def vector(centre: float, length: int) -> Bytes:
+        return pack_floats(TensorType.F32, centre + rng.uniform(-0.5, 0.5, length))
+
+    def tensor(name: str, dims: tuple[int, ...]) -> PendingTensor:
+        if len(dims) == 2:
+            return PendingTensor(name, matrix_type, dims, partial(make_matrix, matrix_type, *dims, rng))
+        centre = 0.0 if name.endswith(".bias") else 1.0
+        return PendingTensor(name, TensorType.F32, dims, partial(vector, centre, dims[0]))
+
+    return [tensor(name, dims) for name, dims in shape.tensor_shapes().items()]
+
+
+def vocabulary(size: int) -> Metadata:
+    """Byte-level BPE: ids 0-255 are the bytes, 256-258 the ChatML markers, and the rest join letters."""
+    # Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 up.
+    hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+    letters = [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
+    tokens = letters + _CONTROL_TOKENS
+    if size <= len(tokens):
+        raise ValueError(f"A vocabulary needs more than {len(tokens)} tokens.")
+    pairs = list(product([letters[32], *ascii_lowercase], ascii_lowercase))[: size - len(tokens)]
+    tokens += [left + right for left, right in pairs]
+    tokens += [f"[pad{index}]" for index in range(len(tokens), size)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [
+            TokenType.CONTROL if token in _CONTROL_TOKENS else TokenType.NORMAL for token in tokens
+        ],
+        "tokenizer.ggml.merges": [f"{left} {right}" for left, right in pairs],
+        "tokenizer.ggml.bos_token_id": tokens.index("<|endoftext|>"),
+        "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": CHATML,
+    }

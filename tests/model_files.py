@@ -1,0 +1,147 @@
+"""Model files for tests: random tensors, tiny models, and the real SmolLM2 in two forms."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+
+from nexamux.weights.pack import CODE_SOURCED, FLOAT_SOURCED, pack_floats
+from nexamux.weights.shape import Shape, Yarn
+from nexamux.weights.synthetic import random_matrix, random_tensors, vocabulary
+from nexamux.weights.tensor import TensorType
+from nexamux.weights.writer import PendingTensor, write_gguf
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "bitnet", "bitnet-b1.58")
+OLD_Q2 = "Q2_0_G128"  # PQ2_0's layout under Q2_0's type id; accepted wherever a model's type is
+
+TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 384, context=512, eps=1e-5, rope_base=1e4)
+
+# Where a block's float16 scales lie, and the size of each that makes a weight of about 1.
+_SCALE_FIELDS = {
+    TensorType.Q4_0: {0: 1 / 4.6},
+    TensorType.Q5_0: {0: 1 / 9.2},
+    TensorType.Q8_0: {0: 1 / 74},
+    TensorType.Q4_K: {0: 1 / 260, 2: 7.5 / 260},
+    TensorType.Q5_K: {0: 1 / 530, 2: 15.5 / 530},
+    TensorType.Q6_K: {208: 1 / 1370},
+    TensorType.TQ1_0: {52: 1.2},
+    TensorType.TQ2_0: {64: 0.8},
+    TensorType.Q1_0: {0: 1},
+    TensorType.Q2_0: {0: 0.8},
+    TensorType.PQ2_0: {0: 0.8},
+}
+
+
+def random_matrix_bytes(type, rows, columns, rng):
+    """Any bit pattern as codes (so 2-bit code 3 and Q8_0's -128), under scales of either sign.
+
+    The weights are about 1/sqrt(columns) in size. I2_S's trailer is included.
+    """
+    if type.block_weights == 1:
+        return random_matrix(type, rows, columns, rng).tobytes()
+    blocks = rng.integers(0, 256, (rows * columns // type.block_weights, type.block_bytes), np.uint8)
+    if type is TensorType.I2_S:
+        return blocks.tobytes() + np.float32(rng.uniform(0.5, 1.5) * columns**-0.5).tobytes() + bytes(28)
+    signs = rng.choice([-1, 1], (len(blocks), 1))
+    for at, size in _SCALE_FIELDS[type].items():
+        scales = signs * rng.uniform(0.5, 1.5, signs.shape) * size * columns**-0.5
+        blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.tobytes()
+
+
+def dequantize(type, data, rows, columns):
+    """The weights as float64 (rows, columns). For I2_S, `data` goes on to the scale after the last row."""
+    raw = np.frombuffer(data, np.uint8)
+    body = raw[: type.bytes_for(rows * columns)]
+    blocks, j = body.reshape(-1, type.block_bytes), np.arange(type.block_weights, dtype=np.uint8)
+    match type:
+        case TensorType.I2_S:
+            codes = blocks[:, j % 32] >> (6 - 2 * (j // 32)) & 3
+            scales = raw[len(body) : len(body) + 4].copy().view(np.float32)
+        case TensorType.Q2_0 | TensorType.PQ2_0:
+            codes = blocks[:, 2 + j // 4] >> 2 * (j % 4) & 3
+            scales = blocks[:, :2].copy().view(np.float16)
+        case TensorType.Q1_0:
+            codes = 2 * (blocks[:, 2 + j // 8] >> j % 8 & 1)
+            scales = blocks[:, :2].copy().view(np.float16)
+        case _:
+            values = gguf.quants.dequantize(body.reshape(rows, -1), gguf.GGMLQuantizationType(type.gguf_id))
+            return values.astype(np.float64)
+    return ((codes - 1.0) * scales).reshape(rows, columns)
+
+
+def write_tensors(path, tensors, metadata=None):
+    """A GGUF of {name: (type, shape, bytes) or a float array}, which need not make up a model."""
+    pending = [_pending(name, tensor) for name, tensor in tensors.items()]
+    if any(tensor.type is TensorType.Q2_0 for tensor in pending):
+        # A row of 64 can't be in groups of 128, so even the smallest tensors leave no doubt about type 42.
+        pending.append(_pending("q2_0_witness", (TensorType.Q2_0, (1, 64), bytes(18))))
+    write_gguf(path, {"general.architecture": "none", **(metadata or {})}, pending)
+    return path
+
+
+def write_tiny_model(
+    path,
+    arch="llama",
+    type=TensorType.TQ2_0,
+    seed=0,
+    *,
+    embedding_type=None,
+    rope_freqs=False,
+    scales=None,
+    yarn=None,
+    metadata=None,
+    tensors=None,
+    **shape,
+):
+    """A random model with a byte-level vocabulary (id = byte value) and a ChatML template.
+
+    shape: any field of `Shape`, such as layers, head_size, tied or rope_dims; TINY has the defaults.
+    embedding_type: of the embedding and output matrices, if not `type`.
+    rope_freqs: add Llama 3's `rope_freqs.weight`.
+    scales: give each layer's matrices a `.scale`; the default is to do so for `bitnet` alone.
+    yarn: (factor, original context length).
+    metadata, tensors: add or replace entries, or drop those set to None. Tensors are as in `write_tensors`.
+    """
+    shape = replace(TINY, arch=arch, yarn=Yarn(*yarn) if yarn else None, **shape)
+    rng = np.random.default_rng(seed)
+    made = {t.name: t for t in random_tensors(shape, _tensor_type(type), rng, _model_matrix)}
+    if embedding_type:
+        for tensor in random_tensors(replace(shape, layers=0), embedding_type, rng, _model_matrix):
+            made[tensor.name] = tensor
+    if rope_freqs:
+        pairs = (shape.rope_dims or shape.head_size) // 2
+        made["rope_freqs.weight"] = _pending("rope_freqs.weight", rng.uniform(1, 8, pairs))
+
+    ordered = {}
+    for name, tensor in made.items():
+        ordered[name] = tensor
+        if (arch == "bitnet" if scales is None else scales) and "blk" in name and len(tensor.shape) == 2:
+            scale_name = name.replace(".weight", ".scale")
+            ordered[scale_name] = _pending(scale_name, rng.uniform(0.5, 2, 1))
+    for name, tensor in (tensors or {}).items():
+        ordered[name] = None if tensor is None else _pending(name, tensor)
+
+    keys = {**shape.metadata(), **vocabulary(shape.vocab), **(metadata or {})}
+    keys = {key: value for key, value in keys.items() if value is not None}
+    write_gguf(path, keys, [tensor for tensor in ordered.values() if tensor], old_q2_id=type == OLD_Q2)
+    return path
+
+
+def _tensor_type(type):
+    if type == OLD_Q2:
+        return TensorType.PQ2_0
+    return TensorType[type] if isinstance(type, str) else type
+
+
+def _model_matrix(type, rows, columns, rng):
+    if type in CODE_SOURCED + FLOAT_SOURCED:
+        return random_matrix(type, rows, columns, rng)
+    return np.frombuffer(random_matrix_bytes(type, rows, columns, rng), np.uint8)
+
+
+def _pending(name, tensor):
+    if isinstance(tensor, np.ndarray):
+        tensor = (TensorType.F32, tensor.shape, pack_floats(TensorType.F32, tensor))
+    type, shape, data = tensor
+    return PendingTensor(name, type, tuple(shape), lambda: np.frombuffer(data, np.uint8))
