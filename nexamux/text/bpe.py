@@ -1,0 +1,50 @@
+"""Byte-level BPE: the tokenizer model that GGUF calls gpt2."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nexamux.text.index import StringIndex
+from nexamux.text.merging import merge
+from nexamux.text.settings import MERGES
+from nexamux.text.vocabulary import Vocabulary
+from nexamux.text.words import SplitRule
+from nexamux.weights.file import ModelFile
+
+# A vocabulary spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 up.
+_INVISIBLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+_LETTERS = [chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
+_BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_LETTERS)}
+
+
+class BytePairs:
+    def __init__(self, file: ModelFile, vocabulary: Vocabulary, rule: SplitRule) -> None:
+        merges = file.strings(MERGES)
+        self._ranks = StringIndex(merges, np.arange(len(merges)))
+        self._find = vocabulary.normal.get
+        self._rule = rule
+        # SmolLM2 has no token for some rare bytes, and its own tokenizer drops them.
+        self._letters = [None if self._find(letter) is None else letter for letter in _LETTERS]
+        self.nbytes = self._ranks.nbytes
+
+    def words(self, text: str) -> Iterator[str]:
+        return self._rule.words(text)
+
+    def encode_word(self, word: str) -> list[int]:
+        letters = word.encode().decode("latin-1").translate(self._letters)
+        if self._rule.prefers_whole_words and (token := self._find(letters)) is not None:
+            return [token]
+        tokens = []
+        for piece in merge(letters, self._rank):
+            token = self._find(piece)
+            if token is not None:
+                tokens.append(token)
+            else:  # the merge's result is a control token, or no token
+                tokens += [token for token in map(self._find, piece) if token is not None]
+        return tokens
+
+    def to_bytes(self, spelling: str) -> bytes:
+        return b"".join([_BYTES.get(letter) or letter.encode() for letter in spelling])
+
+    def _rank(self, left: str, right: str) -> int | None:
+        return self._ranks.get(f"{left} {right}")

@@ -1,0 +1,133 @@
+"""Text to token ids and back, by a file's own vocabulary."""
+
+import hashlib
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from cachetools import LRUCache, cached
+
+from nexamux.errors import RequestError
+from nexamux.text.bpe import BytePairs
+from nexamux.text.literals import Literals
+from nexamux.text.sentencepiece import SentencePieces
+from nexamux.text.settings import MERGES, SCORES, TOKEN_TYPES, TOKENS, TokenizerSettings, read_settings
+from nexamux.text.shielding import unshield, without_surrogates
+from nexamux.text.vocabulary import Kind, Vocabulary
+from nexamux.weights.file import ModelFile
+from nexamux.weights.header import Array
+
+CACHE_BYTES = 64 << 20
+# Merging takes a few hundred bytes a character, so a longer word is merged in parts.
+MAX_WORD_CHARACTERS = 1 << 14
+
+_REMEMBERED_WORDS = 8192
+_REMEMBERED_WORD_CHARACTERS = 16
+_REMEMBERED_WORD_BYTES = 300
+_GIL_TURN_SECONDS = 0.0005
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, file: ModelFile) -> None:
+        self.settings = settings = read_settings(file)
+        self._vocabulary = vocabulary = Vocabulary(file, settings)
+        self._model = (
+            BytePairs(file, vocabulary, settings.split_rule)
+            if settings.split_rule
+            else SentencePieces(file, vocabulary, settings)
+        )
+        self._encode_short_word = lru_cache(_REMEMBERED_WORDS)(self._model.encode_word)
+        self._added = Literals(vocabulary.of_kind(Kind.ADDED))
+        self.controls = Literals(vocabulary.of_kind(Kind.UNKNOWN) | vocabulary.of_kind(Kind.CONTROL))
+        self.size: int = settings.size
+        self.stop_tokens: frozenset[int] = vocabulary.stop_tokens
+        parts = (vocabulary, self._model, self._added, self.controls)
+        self.nbytes = sum(part.nbytes for part in parts) + _REMEMBERED_WORDS * _REMEMBERED_WORD_BYTES
+
+    def encode(self, text: str) -> list[int]:
+        """Control tokens' spellings are parsed, and BOS is added if the file says so, but never twice."""
+        return self.encode_shielded(without_surrogates(text))
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """As `encode`, except that the spellings hidden by `shielding.shield` stay text."""
+        tokens: list[int] = []
+        turn_ends = time.monotonic() + _GIL_TURN_SECONDS
+        for run in self._runs(text):
+            tokens += run
+            if time.monotonic() > turn_ends:
+                # Left to the interpreter, the engine thread would wait 5 ms for the GIL after each kernel.
+                time.sleep(0)
+                turn_ends = time.monotonic() + _GIL_TURN_SECONDS
+        bos = self.settings.bos
+        if self.settings.adds_bos and bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """Its spelling, even for a control token. It may hold only part of a character."""
+        spelling, kind = self._vocabulary.spelling(token), self._vocabulary.kinds[token]
+        if kind == Kind.BYTE and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        return self._model.to_bytes(spelling) if kind == Kind.NORMAL else spelling.encode()
+
+    def is_text(self, token: int) -> bool:
+        """Whether a reply shows this token."""
+        return self._vocabulary.kinds[token] not in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """A prompt's text, with its control tokens spelled out."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise RequestError(
+                    f"Token {token} is outside the vocabulary of {self.size} tokens.", "prompt"
+                )
+        text = b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.settings.adds_space else text
+
+    def _runs(self, text: str) -> Iterator[Iterable[int]]:
+        for part in self.controls.split(text):
+            for piece in [part] if isinstance(part, int) else self._added.split(unshield(part)):
+                if isinstance(piece, int):
+                    yield [piece]
+                else:
+                    yield from self._word_runs(piece)
+
+    def _word_runs(self, text: str) -> Iterator[Iterable[int]]:
+        for word in self._model.words(text):
+            if len(word) <= _REMEMBERED_WORD_CHARACTERS:
+                yield self._encode_short_word(word)
+            else:
+                for start in range(0, len(word), MAX_WORD_CHARACTERS):
+                    yield self._model.encode_word(word[start : start + MAX_WORD_CHARACTERS])
+
+
+def check_tokenizer(file: ModelFile) -> int:
+    """Returns the size of the vocabulary, having read only the header."""
+    return read_settings(file).size
+
+
+def _identity(file: ModelFile) -> tuple[TokenizerSettings, bytes]:
+    digest = hashlib.sha256()
+    for key in (TOKENS, TOKEN_TYPES, MERGES, SCORES):
+        if isinstance(array := file.metadata.get(key), Array):
+            digest.update(f"{key} {array.type} {array.nbytes}".encode())
+            digest.update(file.read(array.offset, array.nbytes))
+    return read_settings(file), digest.digest()
+
+
+@cached(LRUCache(CACHE_BYTES, getsizeof=lambda tokenizer: tokenizer.nbytes), key=_identity)
+def _shared_tokenizer(file: ModelFile) -> Tokenizer:
+    return Tokenizer(file)
+
+
+# Guards the cache, and keeps the brief peaks of two loads from adding up.
+_loading = threading.Lock()
+
+
+def load_tokenizer(file: ModelFile) -> Tokenizer:
+    """Files with the same vocabulary share one. Even a hit reads the vocabulary, so keep the result."""
+    with _loading:
+        return _shared_tokenizer(file)
