@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache, cached
 
-from nexamux.errors import RequestError
+from nexamux.errors import ModelError, RequestError
 from nexamux.text.bpe import BytePairs
 from nexamux.text.literals import Literals
 from nexamux.text.sentencepiece import SentencePieces
@@ -109,6 +110,7 @@ def check_tokenizer(file: ModelFile) -> int:
     return read_settings(file).size
 
 
+@cached(WeakKeyDictionary(), key=lambda file: file, lock=threading.Lock())
 def _identity(file: ModelFile) -> tuple[TokenizerSettings, bytes]:
     digest = hashlib.sha256()
     for key in (TOKENS, TOKEN_TYPES, MERGES, SCORES):
@@ -118,16 +120,18 @@ def _identity(file: ModelFile) -> tuple[TokenizerSettings, bytes]:
     return read_settings(file), digest.digest()
 
 
-@cached(LRUCache(CACHE_BYTES, getsizeof=lambda tokenizer: tokenizer.nbytes), key=_identity)
-def _shared_tokenizer(file: ModelFile) -> Tokenizer:
-    return Tokenizer(file)
+_building = threading.Lock()  # so that the brief peaks of two loads don't add up
 
 
-# Guards the cache, and keeps the brief peaks of two loads from adding up.
-_loading = threading.Lock()
-
-
+@cached(
+    LRUCache(CACHE_BYTES, getsizeof=lambda tokenizer: tokenizer.nbytes),
+    key=_identity,
+    condition=threading.Condition(),
+)
 def load_tokenizer(file: ModelFile) -> Tokenizer:
-    """Files with the same vocabulary share one. Even a hit reads the vocabulary, so keep the result."""
-    with _loading:
-        return _shared_tokenizer(file)
+    """Files with the same vocabulary share one."""
+    with _building:
+        tokenizer = Tokenizer(file)
+    if file.changed():  # what was read may not be the vocabulary that it would be shared as
+        raise ModelError("The file changed while its vocabulary was being read.")
+    return tokenizer
