@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import gguf
 import numpy as np
+from platformdirs import user_cache_path
 
-from nexamux.weights.pack import CODE_SOURCED, FLOAT_SOURCED, pack_floats
+from benchmarks.make_model import OLD_Q2, make_model, tensor_type
+from nexamux.weights.pack import CODE_SOURCED, FLOAT_SOURCED
 from nexamux.weights.shape import Shape, Yarn
 from nexamux.weights.synthetic import random_matrix, random_tensors, vocabulary
 from nexamux.weights.tensor import TensorType
 from nexamux.weights.writer import PendingTensor, write_gguf
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "bitnet", "bitnet-b1.58")
-OLD_Q2 = "Q2_0_G128"  # PQ2_0's layout under Q2_0's type id; accepted wherever a model's type is
 
 TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 384, context=512, eps=1e-5, rope_base=1e4)
 
@@ -96,6 +97,7 @@ def write_tiny_model(
 ):
     """A random model with a byte-level vocabulary (id = byte value) and a ChatML template.
 
+    type: a TensorType, its name, or OLD_Q2 for PQ2_0's layout under Q2_0's type id.
     shape: any field of `Shape`, such as layers, head_size, tied or rope_dims; TINY has the defaults.
     embedding_type: of the embedding and output matrices, if not `type`.
     rope_freqs: add Llama 3's `rope_freqs.weight`.
@@ -105,7 +107,7 @@ def write_tiny_model(
     """
     shape = replace(TINY, arch=arch, yarn=Yarn(*yarn) if yarn else None, **shape)
     rng = np.random.default_rng(seed)
-    made = {t.name: t for t in random_tensors(shape, _tensor_type(type), rng, _model_matrix)}
+    made = {t.name: t for t in random_tensors(shape, tensor_type(_type_name(type)), rng, _model_matrix)}
     if embedding_type:
         for tensor in random_tensors(replace(shape, layers=0), embedding_type, rng, _model_matrix):
             made[tensor.name] = tensor
@@ -128,10 +130,25 @@ def write_tiny_model(
     return path
 
 
-def _tensor_type(type):
-    if type == OLD_Q2:
-        return TensorType.PQ2_0
-    return TensorType[type] if isinstance(type, str) else type
+def smol(type=TensorType.Q8_0):
+    """SmolLM2-135M-Instruct, downloaded and converted on first use. Don't modify the file."""
+    return _cached("smol", _type_name(type))
+
+
+def lift(type=TensorType.TQ2_0):
+    """The same network as 1.8B ternary weights, made on first use. Don't modify the file."""
+    return _cached("lift", _type_name(type))
+
+
+def _cached(model, type_name):
+    path = user_cache_path("nexamux-tests", ensure_exists=True) / f"{model}-{type_name.lower()}.gguf"
+    if not path.exists():
+        make_model(model, type_name, path)
+    return path
+
+
+def _type_name(type):
+    return type if isinstance(type, str) else type.name
 
 
 def _model_matrix(type, rows, columns, rng):
@@ -142,6 +159,6 @@ def _model_matrix(type, rows, columns, rng):
 
 def _pending(name, tensor):
     if isinstance(tensor, np.ndarray):
-        tensor = (TensorType.F32, tensor.shape, pack_floats(TensorType.F32, tensor))
+        return PendingTensor.of_floats(name, tensor)
     type, shape, data = tensor
     return PendingTensor(name, type, tuple(shape), lambda: np.frombuffer(data, np.uint8))

@@ -80,6 +80,8 @@ class _Model:
         speeds, magnitude = base ** (-2 * i / n), 1.0
         if "rope_freqs.weight" in self.file.tensors:
             speeds = speeds / self.vector("rope_freqs.weight")
+        if self.setting("rope.scaling.type") == "linear":
+            speeds = speeds / self.setting("rope.scaling.factor")
         if self.setting("rope.scaling.type") == "yarn":
             s, length = (
                 self.setting("rope.scaling.factor"),

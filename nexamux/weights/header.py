@@ -49,10 +49,10 @@ class Header:
     tensors: Mapping[str, Tensor]
 
 
-def quoted(untrusted: object) -> str:
+def quoted(untrusted: object, limit: int = 80) -> str:
     """Short, and safe to print on a terminal."""
     text = repr(untrusted)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def parse_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:

@@ -26,6 +26,7 @@ class Shape:
     eps: float = 1e-6
     rope_base: float = 1e6
     rope_dims: int | None = None  # None turns the whole head
+    rope_stretch: float | None = None  # linear scaling: positions are divided by this
     yarn: Yarn | None = None
 
     def metadata(self) -> Metadata:
@@ -43,6 +44,9 @@ class Shape:
             "rope.dimension_count": self.rope_dims or self.head_size,
             "rope.freq_base": float(self.rope_base),
         }
+        if self.rope_stretch:
+            own["rope.scaling.type"] = "linear"
+            own["rope.scaling.factor"] = float(self.rope_stretch)
         if self.yarn:
             own["rope.scaling.type"] = "yarn"
             own["rope.scaling.factor"] = float(self.yarn.factor)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, Self, cast
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from nexamux.weights.header import stored_bytes
-from nexamux.weights.pack import Bytes
+from nexamux.weights.pack import Bytes, pack_floats
 from nexamux.weights.tensor import TensorType
 
 Metadata = Mapping[str, bool | int | float | str | Sequence[int] | Sequence[float] | Sequence[str]]
@@ -24,6 +25,10 @@ class PendingTensor:
     type: TensorType
     shape: tuple[int, ...]
     pack: Callable[[], Bytes]  # called once, in the order of the tensors
+
+    @classmethod
+    def of_floats(cls, name: str, values: NDArray[Any]) -> Self:
+        return cls(name, TensorType.F32, values.shape, lambda: pack_floats(TensorType.F32, values))
 
 
 def write_gguf(

@@ -1,0 +1,220 @@
+"""A Hugging Face safetensors checkpoint, presented under GGUF's names and conventions."""
+
+from dataclasses import replace
+from math import pi
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import gguf
+import ml_dtypes  # noqa: F401  (lets safetensors hand bfloat16 to NumPy)
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from nexamux.errors import ModelError
+from nexamux.weights.header import quoted
+from nexamux.weights.shape import Shape, Yarn
+
+T = TypeVar("T")
+
+_ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+_ROPE_FIELDS = {
+    "default": set(),
+    "linear": {"factor"},
+    "yarn": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+}
+
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+
+class _Identity(msgspec.Struct):
+    architectures: list[str] = []
+    quantization_config: dict[str, Any] | None = None
+
+
+class _Rope(msgspec.Struct, forbid_unknown_fields=True):
+    """An unknown field is an error, and those that GGUF can't record must have their usual value."""
+
+    rope_type: str | None = None
+    type: str = "default"  # the older name of rope_type
+    rope_theta: _Positive | None = None
+    factor: _Positive = 0.0
+    original_max_position_embeddings: _Size = 0
+    low_freq_factor: _Positive = 0.0
+    high_freq_factor: _Positive = 0.0
+    beta_fast: Annotated[float, msgspec.Meta(ge=32, le=32)] = 32.0
+    beta_slow: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
+
+
+class _Config(msgspec.Struct):
+    """The defaults are those of `transformers`."""
+
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_attention_heads: _Size
+    vocab_size: _Size
+    max_position_embeddings: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    rms_norm_eps: _Positive = 1e-6
+    rope_theta: _Positive = 1e4
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None  # holds both of the above, from transformers 5 on
+    tie_word_embeddings: bool = False
+    hidden_act: str = "silu"
+    partial_rotary_factor: float = 1.0
+    use_sliding_window: bool = False
+    rope_interleaved: bool = False
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_json(path: Path, schema: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=schema)
+    except FileNotFoundError:
+        raise ModelError(f"The checkpoint has no {path.name}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path.name} is damaged or not supported: {quoted(str(error), 200)}.") from error
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that hold the weights."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return ["model.safetensors"]
+    names = sorted(set(read_json(index, _Index).weight_map.values()))
+    for name in names:
+        if Path(name).name != name:
+            raise ModelError(f"{index.name} names a file outside its folder: {quoted(name)}.")
+    return names
+
+
+def read_config(folder: Path) -> tuple[Shape, NDArray[np.float64] | None]:
+    """The model's shape, and for Llama 3 the divisors of its RoPE angles. Needs no weights."""
+    arch = _architecture(read_json(folder / "config.json", _Identity))
+    config = read_json(folder / "config.json", _Config)
+    usual = {"hidden_act": "silu", "partial_rotary_factor": 1, "use_sliding_window": 0, "rope_interleaved": 0}
+    for field, value in usual.items():
+        if (found := getattr(config, field)) != value:
+            raise ModelError(f"config.json sets {field} to {quoted(found)}, which is not supported.")
+    rope = config.rope_scaling or config.rope_parameters or _Rope()
+    heads = config.num_attention_heads
+    shape = Shape(
+        arch,
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        ffn=config.intermediate_size,
+        heads=heads,
+        kv_heads=config.num_key_value_heads or heads,
+        head_size=config.head_dim or (128 if arch == "qwen3" else config.hidden_size // heads),
+        vocab=config.vocab_size,
+        tied=config.tie_word_embeddings,
+        context=config.max_position_embeddings,
+        eps=config.rms_norm_eps,
+        rope_base=rope.rope_theta or config.rope_theta,
+    )
+    if shape.head_size not in range(16, 257, 16):
+        raise ModelError(f"The head size is {shape.head_size}; only multiples of 16 up to 256 are supported.")
+    return _scale_rope(shape, rope)
+
+
+def _architecture(identity: _Identity) -> str:
+    if identity.quantization_config:
+        method = str(identity.quantization_config.get("quant_method", "an unnamed method")).upper()
+        raise ModelError(
+            f"The checkpoint is quantized with {quoted(method)}, which is not supported; "
+            "pull the original weights or a GGUF repository."
+        )
+    name = ", ".join(identity.architectures)
+    if name not in _ARCHITECTURES:
+        raise ModelError(
+            f"The architecture {quoted(name)} can't be converted; these can: {', '.join(_ARCHITECTURES)}."
+        )
+    return _ARCHITECTURES[name]
+
+
+def _scale_rope(shape: Shape, rope: _Rope) -> tuple[Shape, NDArray[np.float64] | None]:
+    if rope.kind not in _ROPE_FIELDS or (rope.kind == "llama3" and shape.arch != "llama"):
+        raise ModelError(f"RoPE scaling of type {quoted(rope.kind)} is not supported for {shape.arch}.")
+    if missing := sorted(field for field in _ROPE_FIELDS[rope.kind] if not getattr(rope, field)):
+        raise ModelError(f"config.json's {rope.kind} RoPE scaling lacks {', '.join(missing)}.")
+    original = rope.original_max_position_embeddings or shape.context
+    match rope.kind:
+        case "linear":
+            return replace(shape, rope_stretch=rope.factor), None
+        case "yarn":
+            context = max(shape.context, int(original * rope.factor))
+            return replace(shape, yarn=Yarn(rope.factor, original), context=context), None
+        case "llama3":
+            # Pairs that turn often in the original context keep their speed; the slowest are slowed.
+            frequencies = shape.rope_base ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
+            turns = frequencies * original / (2 * pi)
+            speeds = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1 / rope.factor, 1])
+            return shape, 1 / speeds
+    return shape, None
+
+
+class Checkpoint:
+    """Opening it checks that the tensors are exactly those that config.json calls for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.shape, self.rope_divisors = read_config(folder)
+        self._places: dict[str, tuple[Path, str]] = {}
+        found = self._find_tensors([folder / name for name in shard_names(folder)])
+
+        # Some tied checkpoints store the matrix twice.
+        if self.shape.tied and {"output.weight", "token_embd.weight"} <= found.keys():
+            if np.array_equal(self.read("output.weight"), self.read("token_embd.weight")):
+                del found["output.weight"]
+            else:
+                self.shape = replace(self.shape, tied=False)
+
+        for name, wanted in self.shape.tensor_shapes().items():
+            if name not in found:
+                raise ModelError(f"The checkpoint has no tensor for {name}.")
+            if (actual := found.pop(name)) != wanted:
+                raise ModelError(f"{name} has shape {actual}, but config.json calls for {wanted}.")
+        if found:
+            extra = self._places[next(iter(found))][1]
+            raise ModelError(f"The tensor {quoted(extra)} is not supported in a {self.shape.arch} model.")
+
+    def read(self, name: str) -> NDArray[np.float32]:
+        shard, source_name = self._places[name]
+        with safe_open(shard, "numpy") as tensors:
+            values: NDArray[np.float32] = tensors.get_tensor(source_name).astype(np.float32)
+        if self.shape.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            # RoPE pairs row i with row i + half of its head here, and with its neighbour in GGUF's llama.
+            halves = values.reshape(-1, 2, self.shape.head_size // 2, self.shape.hidden)
+            return halves.swapaxes(1, 2).reshape(values.shape)
+        return values
+
+    def _find_tensors(self, shards: list[Path]) -> dict[str, tuple[int, ...]]:
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.shape.arch.upper()], self.shape.layers)
+        shapes = {}
+        for shard in shards:
+            try:
+                with safe_open(shard, "numpy") as tensors:
+                    slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+            except (SafetensorError, FileNotFoundError) as error:
+                raise ModelError(f"{quoted(shard.name)} can't be read: {quoted(str(error), 200)}.") from error
+            for source_name, tensor in slices.items():
+                if source_name.endswith("rotary_emb.inv_freq"):  # a cache that older checkpoints saved
+                    continue
+                if (dtype := tensor.get_dtype()) not in ("F32", "F16", "BF16"):
+                    raise ModelError(f"The tensor {quoted(source_name)} is {dtype}, which is not supported.")
+                name = names.get_name(source_name, try_suffixes=(".weight", ".bias")) or source_name
+                self._places[name] = shard, source_name
+                shapes[name] = tuple(tensor.get_shape())
+        return shapes
