@@ -1,0 +1,106 @@
+// What every program begins with. The host defines GROUP_SIZE and the other capitals not defined here.
+
+// A compiler could otherwise fuse a multiply and an add for one token of a batch and not for the next.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define INLINE static inline __attribute__((always_inline))
+#define GROUP_KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+
+// ---- The arena ----
+// Weights and KV have addresses as if they lay in one piece. A table gives each page of such an
+// address space its place: (page within a buffer) * 8 + buffer. Data lies in aligned lines of at
+// most 1 KiB, so no line crosses a page.
+
+#define ARENA_PARAMETERS                                                             \
+    global uchar *buffer0, global uchar *buffer1, global uchar *buffer2,             \
+    global uchar *buffer3, global uchar *buffer4, global uchar *buffer5,             \
+    global uchar *buffer6, global uchar *buffer7, uint page_shift
+
+// Remembers the last page it found, so that most loads skip the table.
+typedef struct {
+    global uchar *buffer0, *buffer1, *buffer2, *buffer3, *buffer4, *buffer5, *buffer6, *buffer7;
+    uint page_shift;
+    global const uint *table;
+    uint page;
+    global uchar *page_start;
+} Cursor;
+
+#define CURSOR(table) \
+    {buffer0, buffer1, buffer2, buffer3, buffer4, buffer5, buffer6, buffer7, page_shift, table, UINT_MAX, 0}
+
+INLINE global uchar *locate(Cursor *cursor, ulong address) {
+    uint page = address >> cursor->page_shift;
+    if (page != cursor->page) {
+        uint entry = cursor->table[page];
+        global uchar *buffer;
+        switch (entry & 7) {
+            case 0: buffer = cursor->buffer0; break;
+            case 1: buffer = cursor->buffer1; break;
+            case 2: buffer = cursor->buffer2; break;
+            case 3: buffer = cursor->buffer3; break;
+            case 4: buffer = cursor->buffer4; break;
+            case 5: buffer = cursor->buffer5; break;
+            case 6: buffer = cursor->buffer6; break;
+            default: buffer = cursor->buffer7;
+        }
+        cursor->page = page;
+        cursor->page_start = buffer + ((ulong)(entry >> 3) << cursor->page_shift);
+    }
+    return cursor->page_start + ((uint)address & ((1u << cursor->page_shift) - 1));
+}
+
+INLINE float vector_element(Cursor *cursor, ulong vector, uint index) {
+    return *(global const float *)locate(cursor, vector + 4 * (ulong)index);
+}
+
+// ---- Scratch ----
+// Laid out by scratch.py. It opens with the step, so that no argument changes from one step to the next.
+
+#define ABSENT ULONG_MAX  // in place of an address
+
+typedef struct {
+    uint generated, tokens, outputs;
+    uint token_bytes;  // from one Token to the next
+} Step;
+
+// A float2 (cos, sin) for each rotated pair follows.
+typedef struct {
+    uint position;
+    uint kv_table;    // where in scratch its sequence's page table lies
+    uint output_row;  // in the i-th Token, the row of the i-th output
+    uint unused;
+} Token;
+
+#define STEP ((global const Step *)scratch)
+#define TOKEN(index) ((global const Token *)(scratch + sizeof(Step) + (index) * STEP->token_bytes))
+#define TABLE(offset) ((global const uint *)(scratch + (offset)))
+#define ROW(offset, width, row) ((global float *)(scratch + (offset)) + (ulong)(row) * (width))
+
+// ---- Norms ----
+
+typedef struct {
+    ulong weight;
+    float eps;
+    uint unused;
+} Norm;
+
+// Every work-item gets the same sum, added in a fixed order.
+INLINE float group_sum(float value, local float *shared) {
+    uint item = get_local_id(0);
+    shared[item] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (item < 8) {
+        for (uint i = item + 8; i < GROUP_SIZE; i += 8) value += shared[i];
+        shared[item] = value;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float sum = ((shared[0] + shared[1]) + (shared[2] + shared[3])) +
+                ((shared[4] + shared[5]) + (shared[6] + shared[7]));
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return sum;
+}
+
+// `squares` is this work-item's share of the vector's.
+INLINE float inverse_rms(float squares, uint width, Norm norm, local float *shared) {
+    return 1.0f / sqrt(group_sum(squares, shared) / width + norm.eps);
+}

@@ -1,0 +1,77 @@
+"""Finding OpenCL devices."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+import psutil
+import pyopencl as cl
+
+from nexamux.backends.opencl.budget import ARENA_BUFFERS
+
+Kind = Literal["discrete", "integrated", "other"]  # best first
+
+NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
+VENDOR_FOLDERS = (Path("/etc/OpenCL/vendors"), Path(sys.prefix, "etc/OpenCL/vendors"))
+_LOADER_VARIABLES = ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH")
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    kind: Kind
+    free_bytes: int  # an estimate: all its memory, where the driver can't say what is free
+    handle: cl.Device
+
+
+def find_devices() -> list[Found]:
+    """Best first. A missing or broken driver adds nothing, and hides no other."""
+    platforms: list[cl.Platform] = []
+    with suppress(cl.Error), _nvidia_registered():
+        platforms = list(cl.get_platforms())
+    found: list[Found] = []
+    for platform in platforms:
+        with suppress(cl.Error):
+            found += [_describe(d) for d in platform.get_devices() if d.available and d.compiler_available]
+    return sorted(found, key=lambda device: (get_args(Kind).index(device.kind), -device.free_bytes))
+
+
+def _describe(device: cl.Device) -> Found:
+    free_bytes = min(device.global_mem_size, ARENA_BUFFERS * device.max_mem_alloc_size)
+    if "cl_amd_device_attribute_query" in device.extensions:
+        with suppress(cl.Error):
+            free_kib = cast(list[int], device.get_info(cl.device_info.GLOBAL_FREE_MEMORY_AMD))
+            free_bytes = min(free_bytes, 1024 * free_kib[0])
+    kind: Kind = "other"
+    if device.type & cl.device_type.GPU:
+        kind = "integrated" if device.host_unified_memory else "discrete"
+    if device.host_unified_memory:
+        free_bytes = min(free_bytes, psutil.virtual_memory().available)
+    return Found(device.name.strip(), kind, free_bytes, device)
+
+
+@contextmanager
+def _nvidia_registered() -> Iterator[None]:
+    """Containers often hold NVIDIA's driver without the ICD file that names it.
+
+    The loader reads its folder of ICD files once, when first asked for platforms. It is shown one
+    that has that file beside the system's: older loaders have no way to just add a library.
+    """
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            if not any(os.environ.get(name) for name in _LOADER_VARIABLES):
+                files = {file.read_bytes() for folder in VENDOR_FOLDERS for file in folder.glob("*.icd")}
+                if not any(NVIDIA_LIBRARY.encode() in text for text in files):
+                    ctypes.CDLL(NVIDIA_LIBRARY)  # an OSError where there is no such driver
+                    vendors = cleanup.enter_context(tempfile.TemporaryDirectory())
+                    for number, text in enumerate([NVIDIA_LIBRARY.encode() + b"\n", *sorted(files)]):
+                        Path(vendors, f"{number}.icd").write_bytes(text)
+                    os.environ["OCL_ICD_VENDORS"] = vendors
+                    cleanup.callback(os.environ.pop, "OCL_ICD_VENDORS")
+        yield
