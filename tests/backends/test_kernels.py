@@ -1,0 +1,507 @@
+"""Every op on every back end, against float64.
+
+A float32 error of one part in 10^7 can carry a value across a rounding boundary of int8 or float16,
+which moves a result far more than the kernel's own error. So inputs are nudged clear of those
+boundaries, and the reference rounds to the very same values.
+"""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import pytest
+
+from nexamux.backends.activations import SPAN, group_columns
+from nexamux.backends.program import (
+    Activation,
+    Attention,
+    Buffer,
+    Linear,
+    Norm,
+    Projection,
+    Rope,
+    Select,
+    Source,
+)
+from nexamux.weights.file import ModelFile
+from nexamux.weights.tensor import TensorType
+from tests.backends.programs import Part, loaded, program_of
+from tests.model_files import dequantize, random_matrix_bytes, write_tensors
+
+TOLERANCE = 1e-6  # of the largest result; about 8 float32 roundings
+EPS = 0.01  # large enough that leaving it out shows
+
+every_type = pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
+# One type for each way of grouping activations that later code shares.
+some_types = pytest.mark.parametrize(
+    "kind", [TensorType.F16, TensorType.Q8_0, TensorType.TQ2_0, TensorType.PQ2_0], ids=lambda kind: kind.name
+)
+both_kernels = pytest.mark.parametrize("generated", [True, False], ids=["decode", "prefill"])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Tensors by name → an open file of them."""
+    numbers = count()
+    return lambda **tensors: ModelFile(write_tensors(tmp_path / f"{next(numbers)}.gguf", tensors))
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max()
+
+
+def floats(values):
+    """Float64 values that float32 holds exactly."""
+    return np.asarray(values, np.float32).astype(np.float64)
+
+
+def random_matrix(kind, rows, columns, rng):
+    """What to write, and its values."""
+    data = random_matrix_bytes(kind, rows, columns, rng)
+    return (kind, (rows, columns), data), dequantize(kind, data, rows, columns)
+
+
+def projection(matrix, out, **options):
+    return Projection(matrix, out, **{"scale": matrix.trailing_scale(), **options})
+
+
+def picker(columns, width):
+    """An F32 matrix that copies some columns exactly: the way to fill a buffer other than the input."""
+    return np.eye(width, dtype=np.float32)[columns]
+
+
+def rms(x):
+    return np.sqrt((x * x).mean(axis=-1, keepdims=True) + EPS)
+
+
+def int8_steps(kind, x):
+    """The scale of each value's group."""
+    padded = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % SPAN))).reshape(len(x), -1, SPAN)
+    groups, steps = group_columns(kind), np.empty_like(padded)
+    steps[..., groups] = padded[..., groups].max(axis=-1, keepdims=True) / 127
+    return np.where(steps > 0, steps, 1).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def quantized(kind, x):
+    return x if group_columns(kind) is None else np.rint(x / int8_steps(kind, x)) * int8_steps(kind, x)
+
+
+def clear_of_ties(kinds, value, factors=1.0):
+    """Nudge `value` until no type would round `value * factors` near a tie."""
+    value = floats(value)
+    while True:
+        near = np.zeros(value.shape, bool)
+        for kind in kinds:
+            if group_columns(kind) is not None:
+                near |= np.abs(value * factors / int8_steps(kind, value * factors) % 1 - 0.5) < 1e-3
+        if not near.any():
+            return value
+        value = floats(np.where(near, value * 0.99, value))
+
+
+def activations(kinds, tokens, columns, rng, factors=1.0):
+    """With outliers, so that neighbouring groups have quite different scales."""
+    return clear_of_ties(kinds, rng.standard_t(4, (tokens, columns)), factors)
+
+
+@contextmanager
+def one_matrix(device, write, kind, rows, columns, rng):
+    stored, weights = random_matrix(kind, rows, columns, rng)
+    file, x, out = write(matrix=stored), Buffer("x", columns), Buffer("out", rows)
+    op = Linear(Source(x), (projection(file.tensors["matrix"], out),))
+    with loaded(device, program_of([op], x, out), file) as model:
+        yield model, weights
+
+
+def odd_width(kind, about):
+    """Whole blocks, and an odd number of them."""
+    return (about // kind.block_weights | 1) * kind.block_weights
+
+
+# ---- Linear ----
+
+
+@every_type
+@both_kernels
+def test_matrix_product(device, write, rng, kind, generated):
+    for rows, about_columns, tokens in [(1, 0, 9), (37, 300, 1), (7, 900, 2), (131, 1400, 13), (18, 6400, 5)]:
+        columns = odd_width(kind, about_columns)
+        x = activations([kind], tokens, columns, rng)
+        with one_matrix(device, write, kind, rows, columns, rng) as (model, weights):
+            assert_close(model.results(x, generated), quantized(kind, x) @ weights.T)
+
+
+@every_type
+@both_kernels
+def test_a_product_does_not_depend_on_its_batch(device, write, rng, kind, generated):
+    columns = odd_width(kind, 1100)
+    x = rng.standard_normal((21, columns))
+    with one_matrix(device, write, kind, 45, columns, rng) as (model, _):
+        alone = model.results(x, generated, chunk=1)
+        for chunk in (2, 5, None):
+            np.testing.assert_array_equal(model.results(x, generated, chunk), alone)
+
+
+@some_types
+def test_a_step_may_hold_both_generated_and_prompt_tokens(device, write, rng, kind):
+    x = rng.standard_normal((8, 768))
+    with one_matrix(device, write, kind, 45, 768, rng) as (model, _):
+        mixed = model.step(
+            Part("a", x[:1], True), Part("b", x[1:3], True), Part("c", x[3:7]), Part("d", x[7:])
+        )
+        np.testing.assert_array_equal(mixed[:3], model.results(x[:3], generated=True))
+        np.testing.assert_array_equal(mixed[3:], model.results(x[3:]))
+
+
+@every_type
+@both_kernels
+def test_zeros_and_extreme_magnitudes(device, write, rng, kind, generated):
+    x = activations([kind], 5, 512, rng) * np.array([[0], [1], [2.0**-60], [2.0**60], [1]])
+    x[1, :SPAN] = 0
+    x[4] = -3  # every code at its limit, where 16-bit sums would overflow
+    with one_matrix(device, write, kind, 33, 512, rng) as (model, weights):
+        for actual, expected in zip(model.results(x, generated), quantized(kind, x) @ weights.T, strict=True):
+            assert_close(actual, expected)
+
+
+@every_type
+@both_kernels
+def test_nan_spoils_its_own_token_only(device, write, rng, kind, generated):
+    x = rng.standard_normal((5, 512))
+    with one_matrix(device, write, kind, 19, 512, rng) as (model, _):
+        clean = model.results(x, generated)
+        x[0, 0] = x[2, 301] = x[3, 511] = np.nan
+        spoiled = model.results(x, generated)
+    assert np.isnan(spoiled[[0, 2, 3]]).all()
+    np.testing.assert_array_equal(spoiled[[1, 4]], clean[[1, 4]])
+
+
+@both_kernels
+def test_ties_round_to_even(device, write, generated):
+    identity = np.zeros((32, 34), np.uint8)
+    identity[:, :2], identity[:, 2:] = np.float16([1]).view(np.uint8), np.eye(32)
+    file = write(matrix=(TensorType.Q8_0, (32, 32), identity.tobytes()))
+    x, out = Buffer("x", 32), Buffer("out", 32)
+    program = program_of([Linear(Source(x), (Projection(file.tensors["matrix"], out),))], x, out)
+    values = np.array([[127, *np.arange(-15.5, 15)]])
+    with loaded(device, program, file) as model:
+        np.testing.assert_array_equal(model.results(values, generated), np.rint(values))
+
+
+GATES = {
+    None: np.ones_like,
+    Activation.SILU: lambda gate: gate / (1 + np.exp(-gate)),
+    Activation.RELU_SQUARED: lambda gate: np.maximum(gate, 0) ** 2,
+}
+
+
+@some_types
+@both_kernels
+@pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
+@pytest.mark.parametrize("activation", GATES, ids=lambda activation: activation and activation.name)
+def test_gates_and_norms(device, write, rng, kind, generated, normed, activation):
+    width, tokens = odd_width(kind, 600), 6
+    gate = floats(2 * rng.standard_normal((tokens, width)))
+    gate[0, :2] = -200, 200  # beyond the range of a float32 exponential
+    weight = floats(rng.uniform(0.5, 1.5, width) if normed else np.ones(width))
+    value = activations([kind], tokens, width, rng, GATES[activation](gate) * weight)
+    source = value * GATES[activation](gate)
+    if normed:
+        source = source / rms(source) * weight
+
+    stored, weights = random_matrix(kind, 35, width, rng)
+    columns = np.arange(2 * width)
+    file = write(
+        matrix=stored,
+        norm=weight,
+        value=picker(columns[:width], 2 * width),
+        gate=picker(columns[width:], 2 * width),
+    )
+    t, x, out = file.tensors, Buffer("x", 2 * width), Buffer("out", 35)
+    values, gates = Buffer("value", width), Buffer("gate", width)
+    norm = Norm(t["norm"], EPS) if normed else None
+    ops = [
+        Linear(Source(x), (Projection(t["value"], values), Projection(t["gate"], gates))),
+        Linear(
+            Source(values, gates, activation, norm) if activation else Source(values, norm=norm),
+            (projection(t["matrix"], out),),
+        ),
+    ]
+    with loaded(device, program_of(ops, x, out), file) as model:
+        actual = model.results(np.hstack([value, gate]), generated)
+    for row, expected in zip(actual, quantized(kind, source) @ weights.T, strict=True):
+        assert_close(row, expected)
+
+
+@both_kernels
+@pytest.mark.parametrize("activation", Activation)
+def test_a_nan_gate_is_not_lost(device, write, rng, generated, activation):
+    bias = np.zeros(64)
+    bias[40] = np.nan
+    file = write(gate=np.eye(64), bias=bias, matrix=random_matrix(TensorType.Q8_0, 5, 64, rng)[0])
+    t, x, gate, out = file.tensors, Buffer("x", 64), Buffer("gate", 64), Buffer("out", 5)
+    ops = [
+        Linear(Source(x), (Projection(t["gate"], gate, bias=t["bias"]),)),
+        Linear(Source(x, gate, activation), (Projection(t["matrix"], out),)),
+    ]
+    with loaded(device, program_of(ops, x, out), file) as model:
+        assert np.isnan(model.results(rng.standard_normal((2, 64)), generated)).all()
+
+
+@some_types
+@both_kernels
+def test_scale_bias_accumulation_and_first_column(device, write, rng, kind, generated):
+    x = activations([kind], 11, 256, rng)
+    (base, base_weights), (added, weights) = (random_matrix(kind, rows, 256, rng) for rows in (70, 41))
+    bias = floats(rng.standard_normal(41))
+    file = write(base=base, added=added, scale=np.array([-1.75]), bias=bias)
+    t, hidden, out = file.tensors, Buffer("x", 256), Buffer("out", 70)
+    ops = [
+        Linear(Source(hidden), (Projection(t["base"], out),)),
+        Linear(Source(hidden), (Projection(t["added"], out, 3, t["scale"], t["bias"], accumulate=True),)),
+        Linear(Source(hidden), (Projection(t["added"].row_range(9, 14), out, 61),)),
+    ]
+    product = quantized(kind, x) @ weights.T
+    expected = quantized(kind, x) @ base_weights.T
+    expected[:, 3:44] += -1.75 * product + bias
+    expected[:, 61:66] = product[:, 9:14]
+    with loaded(device, program_of(ops, hidden, out), file) as model:
+        assert_close(model.results(x, generated), expected)
+
+
+@both_kernels
+@pytest.mark.parametrize("names", ["Q4_K Q6_K Q4_K", "TQ2_0 Q2_0 I2_S F16 TQ1_0 Q1_0", "Q8_0 " * 5])
+def test_matrices_that_share_a_source(device, write, rng, generated, names):
+    kinds = [TensorType[name] for name in names.split()]
+    weight = floats(rng.uniform(0.5, 1.5, 512))
+    x = activations(kinds, 10, 512, rng, weight)
+    matrices = [random_matrix(kind, 5 + 11 * i, 512, rng) for i, kind in enumerate(kinds)]
+    file = write(norm=weight, **{f"m{i}": stored for i, (stored, _) in enumerate(matrices)})
+    starts = np.cumsum([0] + [len(weights) for _, weights in matrices]).tolist()
+    hidden, out = Buffer("x", 512), Buffer("out", starts[-1])
+    projections = (projection(file.tensors[f"m{i}"], out, first_column=starts[i]) for i in range(len(kinds)))
+    op = Linear(Source(hidden, norm=Norm(file.tensors["norm"], EPS)), tuple(projections))
+    expected = [quantized(kind, x / rms(x) * weight) @ weights.T for (kind, _, _), weights in matrices]
+    with loaded(device, program_of([op], hidden, out), file) as model:
+        assert_close(model.results(x, generated), np.hstack(expected))
+
+
+# ---- Select ----
+
+
+@pytest.mark.parametrize("width", [1, 37, 1000])
+def test_select_norms_the_wanted_rows(device, write, rng, width):
+    x, weight = floats(rng.standard_normal((16, width))), floats(rng.uniform(0.5, 1.5, width))
+    file, hidden, final = write(norm=weight), Buffer("x", width), Buffer("final", width, per_output=True)
+    program = program_of([Select(hidden, Norm(file.tensors["norm"], EPS), final)], hidden, final)
+    with loaded(device, program, file) as model:
+        actual = model.step(Part("a", x[:1], True), Part("b", x[1:6], outputs=0), Part("c", x[6:], outputs=3))
+        assert_close(actual, (x / rms(x) * weight)[[0, 13, 14, 15]])
+        assert model.step(Part("d", x, outputs=0)).shape == (0, width)
+
+
+@some_types
+def test_outputs_are_alike_for_generated_and_prompt_tokens(device, write, rng, kind):
+    weight = floats(rng.uniform(0.5, 1.5, 512))
+    x = activations([kind], 7, 512, rng, weight)
+    stored, weights = random_matrix(kind, 101, 512, rng)
+    file, hidden = write(norm=weight, matrix=stored), Buffer("x", 512)
+    final, logits = Buffer("final", 512, per_output=True), Buffer("logits", 101, per_output=True)
+    ranges = [
+        Linear(Source(final), (Projection(file.tensors["matrix"].row_range(start, stop), logits, start),))
+        for start, stop in [(0, 64), (64, 101)]
+    ]
+    program = program_of([Select(hidden, Norm(file.tensors["norm"], EPS), final)], hidden, logits, ranges)
+    with loaded(device, program, file) as model:
+        actual = model.results(x)
+        assert_close(actual, quantized(kind, x / rms(x) * weight) @ weights.T)
+        np.testing.assert_array_equal(model.results(x, generated=True), actual)
+        np.testing.assert_array_equal(model.step(Part("a", x, outputs=2)), actual[-2:])
+
+
+@some_types
+def test_a_full_prefill_step(device, write, rng, kind):
+    stored, weights = random_matrix(kind, 77, 256, rng)
+    file = write(matrix=stored, norm=np.ones(77))
+    hidden, out, final = Buffer("x", 256), Buffer("out", 77), Buffer("final", 77, per_output=True)
+    ops = [
+        Linear(Source(hidden), (Projection(file.tensors["matrix"], out),)),
+        Select(out, Norm(file.tensors["norm"], EPS), final),
+    ]
+    with loaded(device, program_of(ops, hidden, final), file) as model:
+        x = activations([kind], model.costs.step_tokens, 256, rng)
+        parts = np.array_split(np.arange(len(x)), min(7, model.costs.step_outputs))
+        actual = model.step(*(Part(i, x[rows], outputs=1) for i, rows in enumerate(parts)))
+    product = (quantized(kind, x) @ weights.T)[[rows[-1] for rows in parts]]
+    assert_close(actual, product / rms(product))
+
+
+# ---- Attention ----
+
+
+@dataclass(frozen=True)
+class Heads:
+    size: int
+    kv_heads: int
+    sharing: int  # query heads for each KV head
+    rotated: int
+    interleaved: bool = False
+    normed: bool = False
+    magnitude: float = 1.0
+
+    def __str__(self):
+        rope = "interleaved" if self.interleaved else "neox"
+        return f"{self.kv_heads}x{self.sharing}x{self.size}-{rope}{self.rotated}{'-normed' * self.normed}"
+
+
+class AttentionCase:
+    """The input is each token's keys, then its values; its queries are a shuffle of the values."""
+
+    def __init__(self, heads, write, rng):
+        self.heads, self.rng = heads, rng
+        width = heads.kv_heads * heads.size
+        self.query_columns = np.concatenate([width + rng.permutation(width) for _ in range(heads.sharing)])
+        self.q_weight, self.k_weight = floats(rng.uniform(0.5, 1.5, (2, heads.size)))
+        frequencies = 1e4 ** (-np.arange(0, heads.rotated, 2) / heads.rotated)
+        self.rope = Rope(frequencies, heads.interleaved, heads.magnitude)
+        columns = {"q": self.query_columns, "k": np.arange(width), "v": width + np.arange(width)}
+        pickers = {name: picker(picked, 2 * width) for name, picked in columns.items()}
+        self.file = write(q_norm=self.q_weight, k_norm=self.k_weight, **pickers)
+
+        t, hidden = self.file.tensors, Buffer("x", 2 * width)
+        q, k, v = (Buffer(name, len(picked)) for name, picked in columns.items())
+        out = Buffer("out", q.width)
+        norms = (Norm(t["q_norm"], EPS), Norm(t["k_norm"], EPS)) if heads.normed else ()
+        split = Linear(Source(hidden), tuple(Projection(t[buffer.name], buffer) for buffer in (q, k, v)))
+        # A second op fills the other layer's KV with something else, which must not be seen.
+        ops = [
+            split,
+            Attention(q, k, v, out, 0, *norms),
+            split,
+            Attention(q, v, k, Buffer("other", q.width), 1),
+        ]
+        self.program = program_of(ops, hidden, out, (), heads.size, heads.kv_heads, self.rope, layers=2)
+
+    def inputs(self, tokens):
+        """Keys are moved to where, normed and rotated, they all but equal a float16."""
+        keys, values = self.rng.standard_normal((2, tokens, self.heads.kv_heads, self.heads.size))
+        for _ in range(3):
+            exact = self._rotate(self._norm(keys, self.k_weight))
+            shift = self._rotate(exact.astype(np.float16) - exact, backwards=True)
+            keys = keys + (shift * rms(keys) / self.k_weight if self.heads.normed else shift)
+        return floats(np.hstack([keys.reshape(tokens, -1), values.reshape(tokens, -1)]))
+
+    def expected(self, x):
+        tokens, size = len(x), self.heads.size
+        keys, values = (half.reshape(tokens, -1, size) for half in np.hsplit(x, 2))
+        queries = self._rotate(self._norm(x[:, self.query_columns].reshape(tokens, -1, size), self.q_weight))
+        keys, values = (
+            stored.astype(np.float16).astype(np.float64).repeat(self.heads.sharing, axis=1).swapaxes(0, 1)
+            for stored in (self._rotate(self._norm(keys, self.k_weight)), values)
+        )
+        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) / np.sqrt(size)
+        shares = np.exp(scores) * np.tri(tokens)
+        return (shares @ values / shares.sum(axis=-1, keepdims=True)).swapaxes(0, 1).reshape(tokens, -1)
+
+    def _norm(self, x, weight):
+        return x / rms(x) * weight if self.heads.normed else x
+
+    def _rotate(self, x, backwards=False):
+        pairs = np.arange(self.heads.rotated // 2)
+        first, second = (2 * pairs, 2 * pairs + 1) if self.heads.interleaved else (pairs, pairs + len(pairs))
+        turns = self.heads.magnitude * np.exp(1j * np.arange(len(x))[:, None, None] * self.rope.frequencies)
+        turned = (x[..., first] + 1j * x[..., second]) * (1 / turns if backwards else turns)
+        result = x.copy()
+        result[..., first], result[..., second] = turned.real, turned.imag
+        return result
+
+
+SMOL_HEADS = Heads(64, 2, 3, 64, interleaved=True)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("heads", "tokens"),
+    [
+        (Heads(16, 1, 1, 16), 1),
+        (Heads(16, 3, 7, 8, interleaved=True, normed=True), 33),
+        (Heads(32, 1, 2, 32, normed=True), 701),
+        (Heads(48, 2, 5, 12), 65),
+        (SMOL_HEADS, 131),
+        (Heads(80, 1, 6, 20, interleaved=True), 32),
+        (Heads(128, 2, 4, 128, normed=True, magnitude=1.138629), 97),
+        (Heads(256, 1, 2, 64, normed=True), 259),
+    ],
+    ids=str,
+)
+def test_attention(device, write, rng, generated, heads, tokens):
+    case = AttentionCase(heads, write, rng)
+    x = case.inputs(tokens)
+    with loaded(device, case.program, case.file) as model:
+        assert_close(model.results(x, generated), case.expected(x))
+
+
+@both_kernels
+def test_attention_does_not_depend_on_chunks(device, write, rng, generated):
+    case = AttentionCase(SMOL_HEADS, write, rng)
+    x = case.inputs(140)
+    with loaded(device, case.program, case.file) as model:
+        alone = model.results(x, generated, chunk=1)
+        for chunk in (3, 7, None):
+            np.testing.assert_array_equal(model.results(x, generated, chunk), alone)
+        if not generated:
+            for start in range(0, 135, model.costs.step_tokens):
+                model.step(Part("long", x[:135][start : start + model.costs.step_tokens], outputs=0))
+            np.testing.assert_array_equal(model.step(Part("long", x[135:])), alone[135:])
+
+
+def test_sequences_in_one_step_do_not_meet(device, write, rng):
+    case = AttentionCase(SMOL_HEADS, write, rng)
+    paces = [(1, True), (2, True), (4, False), (1, False)]
+    inputs = [case.inputs(35 * pace) for pace, _ in paces]
+    with loaded(device, case.program, case.file) as model:
+        steps = [
+            model.step(
+                *(
+                    Part(i, inputs[i][n * pace :][:pace], generated)
+                    for i, (pace, generated) in enumerate(paces)
+                )
+            )
+            for n in range(35)
+        ]
+        together = np.split(np.stack(steps), np.cumsum([pace for pace, _ in paces])[:-1], axis=1)
+        for x, (_, generated), rows in zip(inputs, paces, together, strict=True):
+            np.testing.assert_array_equal(rows.reshape(len(x), -1), model.results(x, generated))
+
+
+@both_kernels
+def test_attention_survives_scores_too_large_to_exponentiate(device, write, rng, generated):
+    case = AttentionCase(Heads(16, 1, 1, 2), write, rng)
+    x = floats(rng.standard_normal((140, 32)) * 100)
+    with loaded(device, case.program, case.file) as model:
+        actual = model.results(x, generated)
+    assert (np.abs(actual) <= 1.001 * np.maximum.accumulate(np.abs(x[:, 16:]))).all()
+    assert (np.abs(actual).max(axis=1) > 1).all()
+
+
+@both_kernels
+def test_nan_reaches_later_tokens_but_not_the_next_user_of_its_blocks(device, write, rng, generated):
+    case = AttentionCase(SMOL_HEADS, write, rng)
+    x = case.inputs(64)
+    with loaded(device, case.program, case.file) as model:
+        clean = model.results(x, generated)
+        spoiled = x.copy()
+        spoiled[5] = np.nan
+        actual = model.results(spoiled, generated)
+        np.testing.assert_array_equal(actual[:5], clean[:5])
+        assert np.isnan(actual[5:]).all()
+
+        model.results(np.full_like(x, np.nan), generated)
+        np.testing.assert_array_equal(model.results(x[:37], generated, chunk=3), clean[:37])
