@@ -32,7 +32,7 @@ class Rejection(Struct):
 
 
 class Eviction(Struct):
-    """The units taken from one model, for one reason, in one step."""
+    """The units taken from one model, for one reason, with no other eviction between."""
 
     serial: int  # counts up from 1
     time: float  # Unix seconds

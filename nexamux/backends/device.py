@@ -92,6 +92,9 @@ class Device(Protocol):
     def costs(self, program: Program, budget_bytes: int) -> Costs:
         """Pure, and for any budget, so that the smallest one that fits can be searched for."""
 
+    def adopt_thread(self) -> None:
+        """Called first by a thread that will do nothing but run this device's steps."""
+
     def resize_scratch(self, scratch_bytes: int) -> None:
         """Called between steps, with at least the `scratch_bytes` of the model that runs next."""
 

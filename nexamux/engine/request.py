@@ -29,6 +29,7 @@ class Request:
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None scores nothing; 0 scores only the token itself
     score_prompt: bool = False  # needs top_logprobs
+    continues_text: bool = True  # false for a fresh reply, which starts without SentencePiece's space
 
 
 @dataclass(frozen=True, slots=True)

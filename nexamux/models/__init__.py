@@ -31,10 +31,10 @@ class Network:
 def load_model(file: ModelFile) -> Network:
     """Raises ModelError unless every tensor in the file has its place in the forward pass."""
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
-        raise ModelError("its weights are Hadamard-rotated, which is not supported yet")
+        raise ModelError("Its weights are Hadamard-rotated, which is not supported yet.")
     name = file.get("general.architecture", str)
     if name not in ARCHITECTURES:
-        raise ModelError(f"the architecture {name[:64]!r} is not supported, only {', '.join(ARCHITECTURES)}")
+        raise ModelError(f"The architecture {name[:64]!r} is not supported, only {', '.join(ARCHITECTURES)}.")
     architecture = ARCHITECTURES[name]
     config = read_config(file, name)
     recorder = Recorder(config, file.tensors)

@@ -49,14 +49,14 @@ def read_config(file: ModelFile, architecture: str) -> Config:
         key = f"{architecture}.{name}"
         value = file.get(key, int) if default is None else file.get(key, int, default)
         if not 1 <= value <= largest:
-            raise ModelError(f"{key} is {value}, outside 1 to {largest}")
+            raise ModelError(f"{key} is {value}, outside 1 to {largest}.")
         return value
 
     for name in _UNSUPPORTED_KEYS:
         if file.metadata.get(f"{architecture}.{name}"):
-            raise ModelError(f"it sets {architecture}.{name}, which is not supported")
+            raise ModelError(f"It sets {architecture}.{name}, which is not supported.")
     if not file.get(f"{architecture}.attention.causal", bool, True):
-        raise ModelError("its attention is not causal, so it can't generate text")
+        raise ModelError("Its attention is not causal, so it can't generate text.")
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
     head_size = size("attention.key_length", hidden // heads)
@@ -72,13 +72,13 @@ def read_config(file: ModelFile, architecture: str) -> Config:
         eps=file.get(f"{architecture}.attention.layer_norm_rms_epsilon", float),
     )
     if head_size % 16 or head_size > 256:
-        raise ModelError(f"its head size is {head_size}; only multiples of 16 up to 256 are supported")
+        raise ModelError(f"Its head size is {head_size}; only multiples of 16 up to 256 are supported.")
     if size("attention.value_length", head_size) != head_size:
-        raise ModelError("its keys and values differ in size, which is not supported")
+        raise ModelError("Its keys and values differ in size, which is not supported.")
     if heads % config.kv_heads:
-        raise ModelError(f"its {heads} heads can't share {config.kv_heads} KV heads evenly")
+        raise ModelError(f"Its {heads} heads can't share {config.kv_heads} KV heads evenly.")
     if config.rotated % 2:
-        raise ModelError(f"RoPE can't turn an odd number of values, {config.rotated}")
+        raise ModelError(f"RoPE can't turn an odd number of values, {config.rotated}.")
     if not (isfinite(config.eps) and config.eps >= 0):
-        raise ModelError(f"its RMS norm's epsilon is {config.eps}")
+        raise ModelError(f"Its RMS norm's epsilon is {config.eps}.")
     return config

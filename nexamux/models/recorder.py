@@ -90,7 +90,7 @@ class Recorder:
         layer_bytes = max(sum(tensor.nbytes for tensor in unit.tensors()) for unit in units)
         units += _output_units(final, head, layer_bytes)
         if self._unused:
-            raise ModelError(f"its architecture has no use for the tensor {next(iter(self._unused))!r}")
+            raise ModelError(f"Its architecture has no use for the tensor {next(iter(self._unused))!r}.")
         return Program(tuple(units), config.layers, hidden, logits, config.head_size, config.kv_heads, rope)
 
     def _project(self, source: Source, name: str, out: Buffer, accumulate: bool) -> None:
@@ -117,11 +117,11 @@ class Recorder:
     def _take(self, name: str, *shape: int) -> Tensor:
         tensor = self._unused.pop(name, None)
         if tensor is None:
-            raise ModelError(f"the tensor {name} is missing")
+            raise ModelError(f"The tensor {name} is missing.")
         if tensor.shape != shape:
-            raise ModelError(f"{name} has the shape {tensor.shape}, but the metadata calls for {shape}")
+            raise ModelError(f"{name} has the shape {tensor.shape}, but the metadata calls for {shape}.")
         if len(shape) == 1 and tensor.type is not TensorType.F32:
-            raise ModelError(f"{name} is {tensor.type.name}, but vectors must be F32")
+            raise ModelError(f"{name} is {tensor.type.name}, but vectors must be F32.")
         return tensor
 
 

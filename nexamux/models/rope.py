@@ -20,12 +20,12 @@ def read_rope(
     def number(name: str, default: float, above: float = 0.0) -> float:
         value = file.get(prefix + name, float, 0.0) or default  # writers store 0 for "not set"
         if not (isfinite(value) and value > above):
-            raise ModelError(f"{prefix}{name} is {value}, but must be above {above:g}")
+            raise ModelError(f"{prefix}{name} is {value}, but must be above {above:g}.")
         return value
 
     for key in file.metadata:
         if key.startswith(prefix + "scaling.") and key.removeprefix(prefix + "scaling.") not in _SCALING_KEYS:
-            raise ModelError(f"it sets {key[:80]!r}, which is not supported")
+            raise ModelError(f"It sets {key[:80]!r}, which is not supported.")
 
     base = number("freq_base", 10_000.0, above=1.0)
     pairs = np.arange(rotated // 2)
@@ -33,7 +33,7 @@ def read_rope(
     if divisors:
         values = np.frombuffer(file.read(divisors.offset, divisors.nbytes), np.float32)
         if not (values > 0).all():
-            raise ModelError(f"{divisors.name} holds values that are not positive")
+            raise ModelError(f"{divisors.name} holds values that are not positive.")
         frequencies = frequencies / values
 
     factor = number("scaling.factor", number("scale_linear", 1.0))
@@ -56,5 +56,5 @@ def read_rope(
             frequencies = frequencies * (1 - ramp + ramp / factor)
             magnitude *= 1 + 0.1 * log(max(factor, 1.0))
         case other:
-            raise ModelError(f"its RoPE scaling, {other[:64]!r}, is not supported")
+            raise ModelError(f"Its RoPE scaling, {other[:64]!r}, is not supported.")
     return Rope(frequencies, interleaved, magnitude)

@@ -1,0 +1,83 @@
+// Primitives for AVX-512 with VNNI, whose one instruction serves narrow and wide codes alike.
+#include "../kernels.h"
+#if defined(__x86_64__)
+
+#define KERNELS avx512_kernels
+#define VECTOR_BYTES 64
+// The tiles fill the 32 registers.
+enum { WIDE_OFFSET = 128, PANEL_VECTORS = 4, TILE_TOKENS = 6, WIDE_TILE_TOKENS = 6, BAND_COLUMNS = 512, QUERY_ROWS = 8 };
+
+#if defined(EMULATED_INTRINSICS)  // the tests' way to run this file on other processors
+#include EMULATED_INTRINSICS
+BEGIN_TARGET("avx2")
+#define KEEP_IN_REGISTER(value) (void)(value)
+#else
+#include <immintrin.h>
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+// Without this GCC copies each sum to another register and back around every multiply.
+#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
+#endif
+
+#include "../kernels/vector.h"
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE float sum_of_lanes(floats v) { return _mm512_reduce_add_ps(v); }
+INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
+INLINE bool any_lane(ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE void store_halves(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE bytes join(const piece parts[PIECES]) {
+    __m512i joined = _mm512_castsi128_si512((__m128i)parts[0]);
+    joined = _mm512_inserti32x4(joined, (__m128i)parts[1], 1);
+    joined = _mm512_inserti32x4(joined, (__m128i)parts[2], 2);
+    return (bytes)_mm512_inserti32x4(joined, (__m128i)parts[3], 3);
+}
+
+INLINE floats by_piece(const float values[PIECES]) {
+    floats spread = splat(values[0]);
+    EACH(j, PIECES - 1) {
+        bool same = load_int(values + j) == load_int(values + j + 1);
+        if (!(__builtin_constant_p(same) && same))
+            spread = _mm512_mask_mov_ps(spread, (__mmask16)(0xfff0 << 4 * j), splat(values[j + 1]));
+    }
+    return spread;
+}
+
+INLINE int32_t largest_magnitude_bits(const float *values, int count) {
+    __m512i largest = _mm512_setzero_si512();
+    EACH(i, count / LANES) largest = _mm512_max_epi32(largest, (__m512i)(load_ints(values + i * LANES) & INT32_MAX));
+    return _mm512_reduce_max_epi32(largest);
+}
+
+INLINE piece round_to_bytes(const float *sixteen, float factor) {
+    return (piece)_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(load_floats(sixteen) * factor));
+}
+
+// Zipping row i with row i + 8, four times over, moves every word to its transposed place.
+INLINE void transpose(ints rows[LANES]) {
+    const ints low = (lane_numbers() >> 1) + ((lane_numbers() & 1) << 4), high = low + 8;
+    EACH(round, 4) {
+        ints zipped[LANES];
+        EACH(i, 8) {
+            zipped[2 * i] = (ints)_mm512_permutex2var_epi32((__m512i)rows[i], (__m512i)low, (__m512i)rows[i + 8]);
+            zipped[2 * i + 1] = (ints)_mm512_permutex2var_epi32((__m512i)rows[i], (__m512i)high, (__m512i)rows[i + 8]);
+        }
+        EACH(i, LANES) rows[i] = zipped[i];
+    }
+}
+
+INLINE ints add_narrow(ints a, ints b) { return a + b; }
+INLINE ints widen(ints sums) { return sums; }
+
+INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+}
+
+INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return dot_narrow(sums, codes, inputs); }
+
+#include "../kernels/all.h"
+END_TARGET
+#endif

@@ -1,0 +1,17 @@
+// Compiles the shared loops on the including file's primitives, as the table named KERNELS.
+#pragma once
+#include "attention.h"
+#include "linear.h"
+#include "sampling.h"
+
+const nx_kernels KERNELS = {
+    .linear = run_linear,
+    .attention = run_attention,
+    .select = run_select,
+    .input_bytes = input_bytes,
+    .dequantize = dequantize,
+    .weigh = weigh,
+    .weight_above = weight_above,
+    .pick = pick,
+    .top = top,
+};

@@ -1,0 +1,242 @@
+// The Attention op. In a KV block, each KV head has its float16 keys as (head_size, tokens) and then its
+// values as (tokens, head_size). Scores and outputs are then both "broadcast a float, multiply a row of
+// halves", with no sum across lanes, and so come out the same however the queries are tiled.
+#pragma once
+#include "source.h"
+
+enum {
+    BLOCK = NX_KV_BLOCK_TOKENS,
+    SEGMENT = 4 * BLOCK,  // positions between two updates of the running softmax
+    SMALLEST_PART = 2 * SEGMENT,
+    QUERIES = 24,  // in an item
+    LARGEST_HEAD = 256,
+};
+
+typedef struct { const nx_step *step; const nx_attention *op; int group, items_per_head; } attention_job;
+
+INLINE uint16_t *keys_in(const nx_attention *op, const nx_run *run, int kv_head, int position) {
+    return (uint16_t *)(run->kv_blocks[position / BLOCK] + op->kv_offset) + (size_t)kv_head * 2 * BLOCK * op->head_size;
+}
+
+static void norm_and_rotate(const attention_job *j, nx_buffer from, nx_norm norm, int token, int head, float *out) {
+    const nx_attention *op = j->op;
+    from.data += head * op->head_size;
+    evaluate(&(nx_source){.value = from, .norm = norm, .width = op->head_size}, token, out);
+    const int count = op->rope_pairs;
+    const float *restrict turn = j->step->rope + (size_t)token * 2 * count;
+#define ROTATE(first, second)                                        \
+    for (int i = 0; i < count; i++) {                                \
+        float a = out[first], b = out[second];                       \
+        out[first] = a * turn[2 * i] - b * turn[2 * i + 1];          \
+        out[second] = a * turn[2 * i + 1] + b * turn[2 * i];         \
+    }
+    if (op->rope_interleaved) ROTATE(2 * i, 2 * i + 1) else ROTATE(i, i + count)
+#undef ROTATE
+}
+
+// An item is BLOCK of the step's tokens, for one KV head.
+static void store_item(const void *job, int item) {
+    const attention_job *j = job;
+    const nx_attention *op = j->op;
+    const int chunks = divide_up(j->step->tokens, BLOCK), kv_head = item / chunks, first = item % chunks * BLOCK;
+    const nx_run *run = j->step->runs;
+    for (int token = first; token < min(first + BLOCK, j->step->tokens); token++) {
+        while (token >= run->first_token + run->count) run++;
+        int position = run->position + token - run->first_token, slot = position % BLOCK;
+        uint16_t *keys = keys_in(op, run, kv_head, position), *values = keys + (BLOCK + slot) * op->head_size;
+        const float *value = op->v.data + token * op->v.stride + kv_head * op->head_size;
+        float key[LARGEST_HEAD];
+        uint16_t halves[LARGEST_HEAD];
+        norm_and_rotate(j, op->k, op->k_norm, token, kv_head, key);
+        for (int d = 0; d < op->head_size; d += LANES) {
+            store_halves(halves + d, load_floats(key + d));
+            store_halves(values + d, load_floats(value + d));
+        }
+        for (int d = 0; d < op->head_size; d++) keys[d * BLOCK + slot] = halves[d];
+    }
+}
+
+// out (rows, vectors) = a (rows, depth) @ b (depth, vectors), on top of `out` if `adds`.
+typedef struct {
+    const float *a;
+    const uint16_t *b, *upcoming;  // `upcoming` is fetched at the pace that b is read
+    float *out;
+    int a_stride, b_stride, out_stride, depth;
+} product;
+
+INLINE void multiply_halves_for(product p, int rows, int vectors, bool adds) {
+    floats sums[QUERY_ROWS][BLOCK / LANES];
+    EACH(r, rows) EACH(v, vectors) sums[r][v] = splat(0);
+    for (int i = 0; i < p.depth; i++) {
+        __builtin_prefetch(p.upcoming + i * BLOCK);
+        EACH(v, vectors) {
+            floats b = load_halves(p.b + i * p.b_stride + v * LANES);
+            EACH(r, rows) sums[r][v] = multiply_add(splat(p.a[r * p.a_stride + i]), b, sums[r][v]);
+        }
+    }
+    EACH(r, rows) EACH(v, vectors) {
+        float *out = p.out + r * p.out_stride + v * LANES;
+        store_floats(out, adds ? sums[r][v] + load_floats(out) : sums[r][v]);
+    }
+}
+
+INLINE void multiply_halves(product p, int rows, int vectors, bool adds) {
+    for (int count; rows > 0; rows -= count, p.a += count * p.a_stride, p.out += count * p.out_stride) {
+        count = rows == QUERY_ROWS + 1 ? divide_up(rows, 2) : min(rows, QUERY_ROWS);
+        EACH(n, QUERY_ROWS) if (count == n + 1) multiply_halves_for(p, n + 1, vectors, adds);
+    }
+}
+
+// Queries that share a KV head, and their softmax so far: out / total, with weights relative to `largest`.
+typedef struct {
+    _Alignas(64) float q[QUERIES * LARGEST_HEAD], out[QUERIES * LARGEST_HEAD], scores[QUERIES][SEGMENT];
+    float largest[QUERIES], total[QUERIES];
+    int visible[QUERIES];  // positions that each may see
+    int count;
+} query_tile;
+
+// Turns a query's first `width` scores into weights, of which only `visible` count.
+INLINE void update_softmax(query_tile *tile, int query, int visible, int width, int head_size) {
+    float *scores = tile->scores[query];
+    floats largest = splat(tile->largest[query]), total = splat(0);
+    for (int i = 0; i < width; i += LANES) {
+        floats score = load_floats(scores + i);
+        if (i + LANES > visible) store_floats(scores + i, score = choose(lane_numbers() < visible - i, score, splat(-INFINITY)));
+        largest = larger(largest, score);
+    }
+    float now_largest = largest_lane(largest);
+    for (int i = 0; i < width; i += LANES) {
+        floats weight = exponential(load_floats(scores + i) - now_largest);
+        store_floats(scores + i, weight);
+        total += weight;
+    }
+    if (now_largest != tile->largest[query]) {
+        floats shrink = exponential(splat(tile->largest[query] - now_largest));
+        float *out = tile->out + query * head_size;
+        for (int d = 0; d < head_size; d += LANES) store_floats(out + d, load_floats(out + d) * shrink);
+        tile->total[query] *= shrink[0];
+        tile->largest[query] = now_largest;
+    }
+    tile->total[query] += sum_of_lanes(total);
+}
+
+static void attend(const nx_attention *op, const nx_run *run, int kv_head, int start, int stop, query_tile *tile) {
+    const int size = op->head_size;
+    for (; start < stop; start += SEGMENT) {
+        const int count = min(SEGMENT, stop - start), blocks = divide_up(count, BLOCK);
+        // What is read, in order: the segment's keys, its values, the next segment's first keys.
+        const uint16_t *order[2 * SEGMENT / BLOCK + 1];
+        for (int b = 0; b < blocks; b++) {
+            order[b] = keys_in(op, run, kv_head, start + b * BLOCK);
+            order[blocks + b] = order[b] + BLOCK * size;
+        }
+        order[2 * blocks] = keys_in(op, run, kv_head, min(start + SEGMENT, stop - 1));
+
+        for (int b = 0; b < blocks; b++) {
+            product scores = {tile->q, order[b], order[b + 1], tile->scores[0] + b * BLOCK, size, BLOCK, SEGMENT, size};
+            multiply_halves(scores, tile->count, BLOCK / LANES, false);
+        }
+        for (int query = 0; query < tile->count; query++)
+            update_softmax(tile, query, tile->visible[query] - start, blocks * BLOCK, size);
+        for (int b = 0; b < blocks; b++) for (int d = 0; d < size; d += BLOCK) {
+            product outputs = {tile->scores[0] + b * BLOCK, order[blocks + b] + d, order[blocks + b + 1] + d * BLOCK,
+                               tile->out + d, SEGMENT, size, size, min(BLOCK, count - b * BLOCK)};
+            if (size - d >= BLOCK) multiply_halves(outputs, tile->count, BLOCK / LANES, true);
+            else multiply_halves(outputs, tile->count, BLOCK / LANES / 2, true);
+        }
+    }
+}
+
+// A generated token has few queries, so its context is cut into parts to keep the threads busy.
+// The cut depends on its position alone.
+INLINE int part_positions(const attention_job *j, const nx_run *run) {
+    int length = run->position + run->count;
+    if (run->first_token >= j->step->generated) return length;
+    return max(SMALLEST_PART, divide_up(length, NX_MOST_CONTEXT_PARTS * SEGMENT) * SEGMENT);
+}
+
+INLINE int parts_of(const attention_job *j, const nx_run *run) {
+    return divide_up(run->position + run->count, part_positions(j, run));
+}
+
+INLINE int items_of(const attention_job *j, const nx_run *run) {
+    return parts_of(j, run) * divide_up(run->count * j->group, QUERIES);
+}
+
+// A part's output, then its largest score and its total.
+INLINE float *partial_of(const attention_job *j, int token, int head, int part) {
+    size_t index = ((size_t)token * j->op->heads + head) * NX_MOST_CONTEXT_PARTS + part;
+    return (float *)j->step->workspace + index * (j->op->head_size + 2);
+}
+
+static void attend_item(const void *job, int item) {
+    const attention_job *j = job;
+    const nx_attention *op = j->op;
+    const int size = op->head_size, kv_head = item / j->items_per_head;
+    const nx_run *run = j->step->runs;
+    for (item %= j->items_per_head; item >= items_of(j, run); run++) item -= items_of(j, run);
+    const int parts = parts_of(j, run), part = item % parts, first_query = item / parts * QUERIES;
+    const float score_scale = (float)(1 / sqrt(size));
+
+    query_tile tile;
+    int tokens[QUERIES], heads[QUERIES];
+    tile.count = min(QUERIES, run->count * j->group - first_query);
+    for (int i = 0; i < tile.count; i++) {
+        int in_run = (first_query + i) / j->group;
+        tokens[i] = run->first_token + in_run;
+        heads[i] = kv_head * j->group + (first_query + i) % j->group;
+        tile.visible[i] = run->position + in_run + 1;
+        tile.largest[i] = -INFINITY;
+        tile.total[i] = 0;
+        norm_and_rotate(j, op->q, op->q_norm, tokens[i], heads[i], tile.q + i * size);
+    }
+    for (int d = 0; d < tile.count * size; d += LANES) {
+        store_floats(tile.q + d, load_floats(tile.q + d) * score_scale);
+        store_floats(tile.out + d, splat(0));
+    }
+    const int start = part * part_positions(j, run);
+    attend(op, run, kv_head, start, min(start + part_positions(j, run), tile.visible[tile.count - 1]), &tile);
+
+    for (int i = 0; i < tile.count; i++) {
+        float *out = parts > 1 ? partial_of(j, tokens[i], heads[i], part)
+                               : op->out.data + tokens[i] * op->out.stride + heads[i] * size;
+        float factor = parts > 1 ? 1 : 1 / tile.total[i];
+        for (int d = 0; d < size; d += LANES) store_floats(out + d, load_floats(tile.out + i * size + d) * factor);
+        if (parts > 1) out[size] = tile.largest[i], out[size + 1] = tile.total[i];
+    }
+}
+
+// An item is the queries of one generated token that share a KV head.
+static void merge_item(const void *job, int item) {
+    const attention_job *j = job;
+    const int size = j->op->head_size, token = item % j->step->generated, kv_head = item / j->step->generated;
+    const int parts = parts_of(j, j->step->runs + token);
+    if (parts == 1) return;
+    for (int head = kv_head * j->group; head < (kv_head + 1) * j->group; head++) {
+        float largest = -INFINITY, total = 0, shares[NX_MOST_CONTEXT_PARTS];
+        for (int part = 0; part < parts; part++) largest = fmaxf(largest, partial_of(j, token, head, part)[size]);
+        for (int part = 0; part < parts; part++) {
+            const float *partial = partial_of(j, token, head, part);
+            shares[part] = exponential(splat(partial[size] - largest))[0];
+            total += shares[part] * partial[size + 1];
+        }
+        for (int d = 0; d < size; d += LANES) {
+            floats sum = splat(0);
+            for (int part = 0; part < parts; part++)
+                sum = multiply_add(splat(shares[part]), load_floats(partial_of(j, token, head, part) + d), sum);
+            store_floats(j->op->out.data + token * j->op->out.stride + head * size + d, sum / total);
+        }
+    }
+}
+
+static void run_attention(nx_pool *pool, const nx_step *step, const nx_attention *op) {
+    attention_job job = {step, op, op->heads / op->kv_heads, 0};
+    bool any_cut = false;
+    for (const nx_run *run = step->runs; run < step->runs + step->run_count; run++) {
+        job.items_per_head += items_of(&job, run);
+        any_cut |= parts_of(&job, run) > 1;
+    }
+    for_each_item(pool, store_item, &job, op->kv_heads * divide_up(step->tokens, BLOCK));
+    for_each_item(pool, attend_item, &job, op->kv_heads * job.items_per_head);
+    if (any_cut) for_each_item(pool, merge_item, &job, op->kv_heads * step->generated);
+}

@@ -1,0 +1,113 @@
+// The Linear op: quantize the source, then share the matrices' rows out among the threads.
+#pragma once
+#include "decode.h"
+#include "prefill.h"
+
+INLINE void dequantize_row(nx_type type, const uint8_t *row, int width, float *out) {
+    const format f = format_of(type);
+    EACH_SLICE(f, row, width, {
+        slice weights = UNPACK_SLICE(type, 0);
+        if (f.kind == FLOAT) {
+            memcpy(out + column, weights.planes, min(slice_columns(f), width - column) * sizeof(float));
+        } else {
+            int first = column / group_columns(f), groups = min(PIECES, width / group_columns(f) - first);
+            for (int j = 0; j < groups; j++) for (int k = 0; k < f.planes; k++) for (int i = 0; i < 16; i++) {
+                uint8_t code = ((const uint8_t *)&weights.planes[k])[16 * j + i];
+                out[column_of(f, first + j, k, i)] = (int8_t)(code - f.offset) * weights.scale[j] - weights.least[j];
+            }
+        }
+    });
+}
+
+typedef struct {
+    void (*dequantize)(const uint8_t *, int, float *);
+    void (*quantize)(const source_row *, uint8_t *, int, int);
+    void (*decode)(const nx_linear *, const nx_matrix *, int, int, const uint8_t *, int);
+    prefill_kernels prefill;
+} type_kernels;
+
+// The shared loops, compiled for each type.
+#define DEFINE_KERNELS(T)                                                                                        \
+    static void dequantize_##T(const uint8_t *row, int width, float *out) {                                      \
+        dequantize_row(NX_##T, row, width, out);                                                                 \
+    }                                                                                                            \
+    static void quantize_##T(const source_row *row, uint8_t *to, int prompt_tokens, int prompt_token) {          \
+        quantize_token(format_of(NX_##T), row, to, prompt_tokens, prompt_token);                                 \
+    }                                                                                                            \
+    static void decode_##T(const nx_linear *op, const nx_matrix *matrix, int first_row, int stop_row,            \
+                           const uint8_t *inputs, int tokens) {                                                  \
+        decode_rows(NX_##T, op, matrix, first_row, stop_row, inputs, tokens);                                    \
+    }                                                                                                            \
+    static void unpack_panel_##T(const uint8_t *weights, size_t row_bytes, int rows, int columns,                \
+                                 panel_line *panel, int vector) {                                                \
+        unpack_panel(NX_##T, weights, row_bytes, rows, columns, panel, vector);                                  \
+    }                                                                                                            \
+    static void multiply_##T(int tokens, const panel_line *panel, const uint8_t *records, int groups,            \
+                             tile_totals totals) {                                                               \
+        multiply_tile(format_of(NX_##T), tokens, panel, records, groups, totals);                                \
+    }
+EACH_TYPE(DEFINE_KERNELS)
+
+#define LIST_KERNELS(T) [NX_##T] = {dequantize_##T, quantize_##T, decode_##T, {unpack_panel_##T, multiply_##T}},
+static const type_kernels kernels_by_type[NX_TYPE_COUNT] = {EACH_TYPE(LIST_KERNELS)};
+
+static void dequantize(nx_type type, const uint8_t *row, int width, float *out) {
+    kernels_by_type[type].dequantize(row, width, out);
+}
+
+enum { DECODE_ITEM_BYTES = 16384 };
+
+typedef struct {
+    const nx_linear *op;
+    const type_kernels *kernels;
+    int decode_tokens, prompt_tokens, tile_tokens, item_rows;
+    size_t token_bytes;
+    uint8_t *decode_inputs, *prompt_inputs;
+} linear_job;
+
+// An item is a decode token, or a tile of prompt tokens, whose records share cache lines.
+static void quantize_item(const void *job, int item) {
+    const linear_job *j = job;
+    if (item < j->decode_tokens) {
+        source_row row = open_row(&j->op->source, item);
+        j->kernels->quantize(&row, j->decode_inputs + item * j->token_bytes, 0, 0);
+        return;
+    }
+    int first = (item - j->decode_tokens) * j->tile_tokens;
+    for (int token = first; token < min(first + j->tile_tokens, j->prompt_tokens); token++) {
+        source_row row = open_row(&j->op->source, j->decode_tokens + token);
+        j->kernels->quantize(&row, j->prompt_inputs, j->prompt_tokens, token);
+    }
+}
+
+static void multiply_item(const void *job, int item) {
+    const linear_job *j = job;
+    const nx_matrix *matrix = j->op->matrices;
+    while (item * j->item_rows >= matrix->rows) item -= divide_up(matrix++->rows, j->item_rows);
+    int row = item * j->item_rows;
+    if (j->decode_tokens)
+        j->kernels->decode(j->op, matrix, row, min(row + j->item_rows, matrix->rows), j->decode_inputs, j->decode_tokens);
+    if (j->prompt_tokens)
+        prefill_rows(j->kernels->prefill, j->op, matrix, row, j->prompt_inputs, j->prompt_tokens,
+                     matrix->out.data + j->decode_tokens * matrix->out.stride);
+}
+
+static void run_linear(nx_pool *pool, const nx_step *step, const nx_linear *op) {
+    const format f = format_of(op->type);
+    linear_job job = {
+        .op = op,
+        .kernels = &kernels_by_type[op->type],
+        .decode_tokens = op->per_output ? step->outputs : step->generated,
+        .prompt_tokens = op->per_output ? 0 : step->tokens - step->generated,
+        .tile_tokens = tile_tokens(f),
+        .token_bytes = decode_token_bytes(f, op->source.width),
+        .decode_inputs = step->workspace,
+    };
+    job.prompt_inputs = job.decode_inputs + job.decode_tokens * job.token_bytes;
+    // Sixteen results fill a cache line, so no two threads write to one.
+    job.item_rows = job.prompt_tokens ? PANEL_ROWS : 16 * max(1, DECODE_ITEM_BYTES / (16 * op->row_bytes));
+    int items = 0;
+    for (int i = 0; i < op->matrix_count; i++) items += divide_up(op->matrices[i].rows, job.item_rows);
+    for_each_item(pool, quantize_item, &job, job.decode_tokens + divide_up(job.prompt_tokens, job.tile_tokens));
+    for_each_item(pool, multiply_item, &job, items);
+}

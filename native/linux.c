@@ -1,0 +1,91 @@
+// Every Linux-only call in the native code: futexes, and file mappings that outlive truncation.
+#define _GNU_SOURCE
+#include "linux.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "nexamux.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+
+void sleep_while_equal(_Atomic uint32_t *word, uint32_t value) {
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL, NULL, 0);
+}
+
+void wake_sleepers(_Atomic uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0); }
+
+void yield_core(void) { sched_yield(); }
+
+int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+enum { MOST_MAPPINGS = 16384 };
+static nx_mapping mappings[MOST_MAPPINGS];  // a slot is taken while it has a size, and live while it has data
+static struct sigaction earlier_action;
+
+// Jumping out would strand the other workers, so the kernel is left to finish on zeros.
+static void on_bus_error(int number, siginfo_t *fault, void *context) {
+    (void)context;
+    for (nx_mapping *mapping = mappings; mapping < mappings + MOST_MAPPINGS; mapping++) {
+        uint8_t *data = __atomic_load_n(&mapping->data, __ATOMIC_ACQUIRE);
+        if (!data || (uintptr_t)fault->si_addr - (uintptr_t)data >= mapping->size) continue;
+        __atomic_store_n(&mapping->faulted, 1, __ATOMIC_RELEASE);
+        if (mmap(data, mapping->size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == data) return;
+    }
+    sigaction(number, &earlier_action, NULL);
+    raise(number);
+}
+
+static void catch_bus_errors(void) {
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier_action);
+}
+
+// A fault maps the cached pages around it too, up to 2 MiB, but never past its memory area. Advice that
+// differs splits areas, so marking all that is not paged in as MADV_RANDOM keeps it out of the resident set.
+nx_mapping *nx_map_file(int fd, size_t size) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, catch_bus_errors);
+    uint8_t *data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED) return NULL;
+    madvise(data, size, MADV_RANDOM);
+    madvise(data, size, MADV_HUGEPAGE);
+    for (nx_mapping *mapping = mappings; mapping < mappings + MOST_MAPPINGS; mapping++) {
+        if (!__sync_bool_compare_and_swap(&mapping->size, 0, size)) continue;
+        mapping->faulted = 0;
+        __atomic_store_n(&mapping->data, data, __ATOMIC_RELEASE);
+        return mapping;
+    }
+    munmap(data, size);
+    errno = EMFILE;
+    return NULL;
+}
+
+void nx_unmap_file(nx_mapping *mapping) {
+    munmap(__atomic_exchange_n(&mapping->data, NULL, __ATOMIC_ACQ_REL), mapping->size);
+    __atomic_store_n(&mapping->size, 0, __ATOMIC_RELEASE);
+}
+
+// Populating is only a head start: where it fails, as before Linux 5.14, the kernels fault the pages in.
+void nx_populate(nx_mapping *mapping, size_t start, size_t stop) {
+    madvise(mapping->data + start, stop - start, MADV_NORMAL);
+    madvise(mapping->data + start, stop - start, MADV_POPULATE_READ);
+}
+
+void nx_drop(nx_mapping *mapping, size_t start, size_t stop) {
+    madvise(mapping->data + start, stop - start, MADV_DONTNEED);
+    madvise(mapping->data + start, stop - start, MADV_RANDOM);
+}

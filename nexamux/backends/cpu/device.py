@@ -1,0 +1,133 @@
+"""The CPU as a device. Its budget bounds the resident set: mapped weights, KV blocks and scratch."""
+
+from collections.abc import Sequence
+from mmap import PAGESIZE, mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nexamux.backends import linux
+from nexamux.backends.cpu.binding import Binding
+from nexamux.backends.cpu.kernels import CData, ffi, kernels_for, lib
+from nexamux.backends.cpu.mapping import Mapping, extents
+from nexamux.backends.cpu.pool import Pool
+from nexamux.backends.cpu.scratch import MOST_BYTES, plan_scratch, round_up, stride
+from nexamux.backends.device import Costs, Step
+from nexamux.backends.program import Buffer, Program
+from nexamux.errors import DeviceError, ModelError
+from nexamux.weights.file import ModelFile
+
+
+class CPUDevice:
+    backend = "cpu"
+
+    def __init__(self, budget_bytes: int, cores: Sequence[int], isa: str) -> None:
+        self.name = f"CPU ({isa}, {len(cores)} thread{'s' * (len(cores) > 1)})"
+        self.budget_bytes = budget_bytes
+        self.kernels = kernels_for(isa)
+        self.pool = Pool(cores)
+        # Only addresses until it is touched. It never moves, so bound programs stay valid.
+        self.scratch = linux.anonymous_memory(round_up(min(budget_bytes, MOST_BYTES) + 1, PAGESIZE))
+
+    def costs(self, program: Program, budget_bytes: int) -> Costs:
+        scratch = plan_scratch(self.kernels, program, budget_bytes)
+        unit_bytes = tuple(sum(stop - start for start, stop in extents(unit)) for unit in program.units)
+        return Costs(
+            unit_bytes, _kv_block_bytes(program), scratch.size, scratch.step_tokens, scratch.step_outputs
+        )
+
+    def adopt_thread(self) -> None:
+        linux.pin_thread(self.pool.cores[0])
+
+    def resize_scratch(self, scratch_bytes: int) -> None:
+        if (kept := scratch_bytes - scratch_bytes % PAGESIZE) < len(self.scratch):
+            linux.release_from(self.scratch, kept)
+
+    def open(self, program: Program, file: ModelFile) -> "CPURunner":
+        return CPURunner(self, program, file)
+
+    def close(self) -> None:
+        self.pool.close()
+
+
+def _kv_block_bytes(program: Program) -> int:
+    return round_up(program.layers * program.kv_layer_bytes, PAGESIZE)
+
+
+class CPURunner:
+    def __init__(self, device: CPUDevice, program: Program, file: ModelFile) -> None:
+        self._device = device
+        self._program = program
+        scratch = plan_scratch(device.kernels, program, device.budget_bytes)
+        if scratch.size > len(device.scratch):
+            raise ModelError("Its layers are too wide for the scratch memory.")
+
+        def rows_of(buffer: Buffer) -> NDArray[np.float32]:
+            rows = scratch.step_outputs if buffer.per_output else scratch.step_tokens
+            padded = np.ndarray((rows, stride(buffer)), np.float32, device.scratch, scratch.buffers[buffer])
+            return padded[:, : buffer.width]
+
+        self._hidden, self._logits = rows_of(program.hidden), rows_of(program.logits)
+        self._mapping = Mapping(program, file)
+        scratch_start = ffi.from_buffer("uint8_t[]", device.scratch)
+        self._binding = Binding(program, self._mapping.start, scratch, scratch_start)
+        self._step = ffi.new("nx_step *", {"workspace": scratch_start + scratch.workspace})
+        self._step_arrays: list[CData] = []  # kept alive while the step points to them
+        self._kv_blocks: dict[int, mmap] = {}  # by address, which is the handle
+
+    def page_in(self, unit: int) -> None:
+        self._mapping.page_in(unit)
+
+    def evict(self, unit: int) -> None:
+        self._mapping.evict(unit)
+
+    def new_kv_block(self) -> int:
+        try:
+            memory = linux.anonymous_memory(_kv_block_bytes(self._program), populate=True)
+        except OSError as error:
+            raise DeviceError(f"The system gave no memory for a KV block: {error.strerror}.") from error
+        address = int(ffi.cast("uintptr_t", ffi.from_buffer(memory)))
+        self._kv_blocks[address] = memory
+        return address
+
+    def free_kv_block(self, block: int) -> None:
+        self._kv_blocks.pop(block).close()
+
+    def begin(self, step: Step) -> None:
+        tables = [ffi.new("uintptr_t[]", list(run.kv_blocks)) for run in step.runs]
+        runs = []
+        tokens = generated = 0
+        for run, table in zip(step.runs, tables, strict=True):
+            blocks = ffi.cast("uint8_t **", table)
+            if run.generated:
+                runs += [(tokens + i, 1, run.position + i, blocks) for i in range(run.count)]
+                generated += run.count
+            else:
+                runs.append((tokens, run.count, run.position, blocks))
+            tokens += run.count
+        output_rows = step.output_rows
+        native = self._step
+        native.tokens, native.generated = tokens, generated
+        native.outputs, native.run_count = len(output_rows), len(runs)
+        native.runs, native.output_rows, native.rope = arrays = (
+            ffi.new("nx_run[]", runs),
+            ffi.new("int32_t[]", output_rows),
+            ffi.from_buffer("float[]", self._program.rope.table(step.positions)),
+        )
+        self._step_arrays = [*tables, *arrays]
+        self._hidden[:tokens] = step.hidden
+
+    def run(self, first_unit: int, stop_unit: int) -> None:
+        first, stop = self._binding.first_op[first_unit], self._binding.first_op[stop_unit]
+        device = self._device
+        lib.nx_run_ops(
+            device.kernels, device.pool.handle, self._step, self._binding.ops + first, stop - first
+        )
+
+    def finish(self) -> NDArray[np.float32]:
+        if self._mapping.faulted:
+            raise ModelError("Its file was cut short, or could not be read, while in use.")
+        return self._logits[: self._step.outputs]
+
+    def close(self) -> None:
+        self._mapping.close()

@@ -1,0 +1,52 @@
+"""A mapped model file, of which only the units that are paged in are resident."""
+
+import os
+from collections import Counter
+from mmap import PAGESIZE
+
+from nexamux.backends.cpu.kernels import ffi, lib
+from nexamux.backends.cpu.scratch import round_up
+from nexamux.backends.program import Program, Unit
+from nexamux.errors import ModelError
+from nexamux.weights.file import ModelFile
+
+
+def extents(unit: Unit) -> list[tuple[int, int]]:
+    """The whole pages that a unit's tensors touch, as (start, stop) in bytes."""
+    merged: list[tuple[int, int]] = []
+    for offset, nbytes in sorted((tensor.offset, tensor.nbytes) for tensor in unit.tensors()):
+        start, stop = offset - offset % PAGESIZE, round_up(offset + nbytes, PAGESIZE)
+        if merged and start <= merged[-1][1]:
+            start, stop = merged[-1][0], max(stop, merged.pop()[1])
+        merged.append((start, stop))
+    return merged
+
+
+class Mapping:
+    def __init__(self, program: Program, file: ModelFile) -> None:
+        self._native = lib.nx_map_file(file.fd, file.size)
+        if self._native == ffi.NULL:
+            raise ModelError(f"It can't be mapped: {os.strerror(ffi.errno)}.")
+        self.start = self._native.data
+        self._extents = [extents(unit) for unit in program.units]
+        self._edge_users: Counter[int] = Counter()  # neighbouring extents share their end pages
+
+    @property
+    def faulted(self) -> bool:
+        return bool(self._native.faulted)
+
+    def page_in(self, unit: int) -> None:
+        for start, stop in self._extents[unit]:
+            self._edge_users.update({start, stop - PAGESIZE})
+            lib.nx_populate(self._native, start, stop)
+
+    def evict(self, unit: int) -> None:
+        for start, stop in self._extents[unit]:
+            self._edge_users.subtract({start, stop - PAGESIZE})
+            first = start + PAGESIZE * bool(self._edge_users[start])
+            end = stop - PAGESIZE * bool(self._edge_users[stop - PAGESIZE])
+            if first < end:
+                lib.nx_drop(self._native, first, end)
+
+    def close(self) -> None:
+        lib.nx_unmap_file(self._native)

@@ -1,0 +1,58 @@
+"""Where a step's working memory lies."""
+
+from dataclasses import dataclass
+from mmap import PAGESIZE
+
+from nexamux.backends.cpu.kernels import CData, lib, native_type
+from nexamux.backends.program import Attention, Buffer, Linear, Program
+
+# (tokens, outputs) of a step, largest first. Past 240 tokens, prefill gains nothing. Token counts
+# are multiples of the kernels' tiles.
+_STEP_SIZES = ((240, 32), (120, 16), (60, 8), (30, 4), (20, 2), (10, 1), (5, 1), (1, 1))
+_PARTS_OF_BUDGET = 8
+MOST_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    """Offsets in bytes."""
+
+    step_tokens: int
+    step_outputs: int
+    buffers: dict[Buffer, int]
+    workspace: int
+    size: int
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def stride(buffer: Buffer) -> int:
+    """In floats: an odd number of cache lines, so that the rows of a tile fall in different cache sets."""
+    return (round_up(buffer.width, 16) // 16 | 1) * 16
+
+
+def plan_scratch(kernels: CData, program: Program, budget_bytes: int) -> Scratch:
+    """The largest step that fits in the budget's share. Its size grows smoothly with the budget,
+    so that more budget never leaves less room for KV."""
+    allowed = min(budget_bytes // _PARTS_OF_BUDGET, MOST_BYTES)
+    ops = [op for unit in program.units for op in unit.ops]
+    matrices = {
+        (p.matrix.type, p.matrix.columns) for op in ops if isinstance(op, Linear) for p in op.projections
+    }
+    heads = max((op.q.width // program.head_size for op in ops if isinstance(op, Attention)), default=0)
+    for tokens, outputs in _STEP_SIZES:
+        buffers, end = {}, 0
+        for buffer in program.buffers:
+            buffers[buffer] = end
+            end += 4 * stride(buffer) * (outputs if buffer.per_output else tokens)
+        # The workspace holds a matrix's quantized input, or attention's partial results.
+        partials = 4 * outputs * heads * lib.NX_MOST_CONTEXT_PARTS * (program.head_size + 2)
+        inputs = [
+            lib.nx_input_bytes(kernels, native_type(t), width, tokens, outputs) for t, width in matrices
+        ]
+        size = round_up(end + max([partials, *inputs]), PAGESIZE)
+        if size <= allowed:
+            break
+    return Scratch(tokens, outputs, buffers, end, size if tokens == _STEP_SIZES[0][0] else max(size, allowed))

@@ -1,0 +1,68 @@
+"""One request on its way: turns the logits of its steps into events."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from nexamux.engine.model import Model
+from nexamux.engine.request import Event, Failed, Finished, PromptScored, Request, Score, Token
+from nexamux.engine.sampler import Logits, Sampler
+from nexamux.engine.scheduler import Progress
+from nexamux.errors import NexaMuxError
+from nexamux.text.stream import TextStream
+from nexamux.text.tokenizer import load_tokenizer
+
+
+class Generation(Progress[Model]):
+    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None]) -> None:
+        length = len(request.prompt)
+        super().__init__(model, list(request.prompt), length, 0 if request.score_prompt else length - 1)
+        self.over = False
+        self._request = request
+        self._emit = emit
+        tokenizer = load_tokenizer(model.file)
+        self._stop_tokens = frozenset() if request.ignore_eos else tokenizer.stop_tokens
+        self._text = TextStream(tokenizer, request.stop, request.continues_text)
+        self._sampler = Sampler(request.sampling)
+        self._prompt_scores: list[Score] = []
+        wanted = model.context_length if request.max_tokens is None else length + request.max_tokens
+        self._final_length = min(wanted, model.context_length)
+
+    def cancel(self) -> None:
+        """From any thread. The engine drops it before its next step."""
+        self.over = True
+
+    def fail(self, error: NexaMuxError) -> None:
+        if not self.over:
+            self.over = True
+            self._emit(Failed(error))
+
+    def advance(self, count: int, rows: Logits) -> None:
+        """Takes in a run of `count` tokens, and the logits of the last of them."""
+        self.computed += count
+        for logits in rows:
+            self.first_output += 1
+            if self.first_output < self.prompt_tokens:
+                self._prompt_scores.append(self._score(logits, self.tokens[self.first_output]))
+                continue
+            if self._request.score_prompt and self.first_output == self.prompt_tokens:
+                self._emit(PromptScored(self._prompt_scores))
+            if len(self.tokens) < self._final_length:
+                self._extend(logits)
+            if not self.over and len(self.tokens) == self._final_length:
+                self._finish("length")
+
+    def _extend(self, logits: Logits) -> None:
+        token = self._sampler.choose(logits, self.tokens)
+        self.tokens.append(token)
+        if token not in self._stop_tokens:
+            score = None if self._request.top_logprobs is None else self._score(logits, token)
+            self._emit(Token(token, self._text.push(token), score))
+        if token in self._stop_tokens or self._text.stopped:
+            self._finish("stop")
+
+    def _score(self, logits: Logits, token: int) -> Score:
+        return self._sampler.score(logits, token, self._request.top_logprobs or 0)
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self.over = True
+        self._emit(Finished(reason, self._text.finish(), len(self.tokens) - self.prompt_tokens, 0))

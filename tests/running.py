@@ -1,0 +1,68 @@
+"""Runs models without a daemon."""
+
+from contextlib import closing
+from queue import SimpleQueue
+
+import numpy as np
+
+from nexamux.backends.cpu.embedding import Embedding
+from nexamux.backends.device import Run, Step
+from nexamux.backends.select import open_device
+from nexamux.engine.request import Failed, Finished, Request, Token
+from nexamux.memory.fit import blocks_for
+from nexamux.memory.pager import Pager, Tenant
+from nexamux.models import load_model
+from nexamux.weights.file import ModelFile
+
+
+def model_logits(path, tokens, backend="cpu", generated_from=None):
+    with closing(open_device(backend, 1 << 30, None)) as device:
+        return device_logits(device, path, tokens, generated_from)
+
+
+def device_logits(device, path, tokens, generated_from=None):
+    """Logits everywhere. Those from `generated_from` on (by default the last quarter) are decoded."""
+    tokens = [int(token) for token in tokens]
+    generated_from = len(tokens) - len(tokens) // 4 if generated_from is None else generated_from
+    file = ModelFile(path)
+    network = load_model(file)
+    embedding = Embedding(file, network.embedding)
+    pager, tenant = Pager(device), Tenant(path.stem, device, network.program, file)
+    pager.select(tenant, busy=())
+    blocks = [pager.new_kv_block() for _ in range(blocks_for(len(tokens)))]
+    most = min(tenant.costs.step_outputs, tenant.costs.step_tokens)
+    rows, start = [], 0
+    while start < len(tokens):
+        generated = start >= generated_from
+        count = min(most, (len(tokens) if generated else generated_from) - start)
+        step = Step(
+            [Run(start, count, blocks, generated, count)], embedding.rows(tokens[start : start + count])
+        )
+        rows.append(pager.run(step).copy())
+        start += count
+    pager.free_kv_blocks(tenant, blocks)
+    pager.release(tenant, "done")
+    return np.concatenate(rows)
+
+
+class Reply:
+    """A request submitted to an engine."""
+
+    def __init__(self, engine, name, prompt, **options):
+        self.events = SimpleQueue()
+        self.generation = engine.submit(
+            engine.catalog.find(name), Request(prompt, **options), self.events.put
+        )
+        self.seen = []
+
+    def next_event(self):
+        self.seen.append(self.events.get(timeout=120))
+        return self.seen[-1]
+
+    def tokens(self):
+        """Waits for the end, and raises the error if it failed."""
+        while not (self.seen and isinstance(self.seen[-1], Finished | Failed)):
+            self.next_event()
+        if isinstance(self.seen[-1], Failed):
+            raise self.seen[-1].error
+        return [event.id for event in self.seen if isinstance(event, Token)]
