@@ -1,0 +1,146 @@
+import re
+
+import numpy as np
+import pytest
+from gguf import TokenType
+
+from nexamux.errors import ModelError
+from nexamux.weights.checkpoint_tokenizer import tokenizer_metadata
+from nexamux.weights.convert import convert
+from nexamux.weights.file import ModelFile
+from nexamux.weights.synthetic import CHATML
+from nexamux.weights.tensor import TensorType
+from tests.model_files import dequantize
+from tests.weights.checkpoints import weights, write_checkpoint, write_json, write_tokenizer
+
+
+def converted(folder, kind=TensorType.F32):
+    convert(folder, folder / "out.gguf", kind)
+    return ModelFile(folder / "out.gguf")
+
+
+def values(file, name):
+    tensor = file.tensors[name]
+    return dequantize(tensor.type, file.read(tensor.offset, tensor.nbytes), tensor.rows, tensor.columns)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_weights_arrive_intact_with_rope_pairs_side_by_side(tmp_path, shards):
+    file = converted(write_checkpoint(tmp_path / "c", shards=shards), TensorType.BF16)
+    source = weights()
+    assert np.array_equal(
+        values(file, "blk.0.ffn_down.weight"), source["model.layers.0.mlp.down_proj.weight"]
+    )
+    order = [16 * head + pair + half for head in range(2) for pair in range(8) for half in (0, 8)]
+    keys = source["model.layers.0.self_attn.k_proj.weight"]
+    assert np.array_equal(values(file, "blk.0.attn_k.weight"), keys[order])
+    assert file.tensors["blk.0.attn_norm.weight"].type is TensorType.F32
+
+
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_a_stored_head_is_dropped_only_if_it_repeats_the_embedding(tmp_path, is_a_copy):
+    embedding = weights()["model.embed_tokens.weight"]
+    folder = write_checkpoint(tmp_path / "c", {"lm_head.weight": embedding if is_a_copy else -embedding})
+    assert ("output.weight" not in converted(folder).tensors) == is_a_copy
+
+
+def test_llama_3_scaling_slows_only_the_slow_pairs(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    folder = write_checkpoint(tmp_path / "c", rope_scaling=rope | {"original_max_position_embeddings": 128})
+    # The pairs turn 20.4, 6.4, 2.04 and then under 1 times in 128 positions.
+    divisors = values(converted(folder), "rope_freqs.weight")[0]
+    assert divisors == pytest.approx([1, 1, 2.339, 8, 8, 8, 8, 8], rel=1e-3)
+
+
+def test_yarn_is_recorded_and_extends_the_context(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4, "rope_theta": 5e6}
+    file = converted(write_checkpoint(tmp_path / "c", rope_parameters=rope))
+    keys = ("rope.scaling.type", "rope.scaling.original_context_length", "context_length", "rope.freq_base")
+    assert [file.metadata[f"llama.{key}"] for key in keys] == ["yarn", 128, 512, 5e6]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"architectures": ["GemmaForCausalLM"]}, "'GemmaForCausalLM' can't be converted"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"head_dim": 24}, "head size is 24"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "yarn"}}, "lacks factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 16}}, "beta_fast"),
+        ({"intermediate_size": 128}, "calls for (128, 64)"),
+        ({"tie_word_embeddings": False}, "no tensor for output.weight"),
+        ({"tensors": {"model.norm.weight": None}}, "no tensor for output_norm.weight"),
+        ({"tensors": {"model.norm.weight": np.ones(64, np.int8)}}, "is I8"),
+        ({"tensors": {"model.layers.0.mlp.up_proj.bias": np.ones(96, np.float32)}}, "up_proj.bias' is not"),
+    ],
+)
+def test_what_cannot_be_converted_faithfully_is_refused(tmp_path, changes, reason):
+    with pytest.raises(ModelError, match=re.escape(reason)):
+        converted(write_checkpoint(tmp_path / "c", **changes))
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-1.safetensors"]
+)
+def test_a_truncated_file_is_named(tmp_path, name):
+    folder = write_checkpoint(tmp_path / "c", shards=2)
+    (folder / name).write_bytes((folder / name).read_bytes()[:-9])
+    with pytest.raises(ModelError, match=name):
+        converted(folder)
+
+
+def test_shards_outside_the_folder_are_refused(tmp_path):
+    folder = write_checkpoint(tmp_path / "c", shards=2)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {"x": "../other.safetensors"}})
+    with pytest.raises(ModelError, match="outside its folder"):
+        converted(folder)
+
+
+def tokenizer_keys(folder, vocab_size=320):
+    metadata = tokenizer_metadata(folder, vocab_size)
+    return {key.rpartition(".")[2]: value for key, value in metadata.items()}
+
+
+def test_tokens_template_and_stops_are_carried_over(tmp_path):
+    first = [{"SpecialToken": {"id": "<|endoftext|>"}}, {"Sequence": {"id": "A"}}]
+    write_tokenizer(tmp_path, post_processor={"type": "TemplateProcessing", "single": first})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [258, 256]})
+    keys = tokenizer_keys(tmp_path)
+    assert (keys["pre"], keys["chat_template"], keys["merges"][0]) == ("gpt-2", CHATML, "Ġ a")
+    assert (keys["add_bos_token"], keys["eos_token_id"], keys["eot_token_id"]) == (True, 258, 256)
+    kinds = [keys["token_type"][index] for index in (0, 256, 257, 319)]
+    assert kinds == [TokenType.NORMAL, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED]
+    with pytest.raises(ModelError, match="the model has 299 tokens"):
+        tokenizer_keys(tmp_path, 299)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}},
+        {"pre_tokenizer": {"type": "Split", "pattern": {"Regex": r"\w+"}}},
+        {"normalizer": {"type": "Lowercase"}},
+        {"model": {"ignore_merges": True}},
+    ],
+)
+def test_an_unfamiliar_tokenizer_is_not_guessed_at(tmp_path, fields):
+    write_tokenizer(tmp_path, **fields)
+    with pytest.raises(ModelError, match="splits text in a way"):
+        tokenizer_keys(tmp_path)
+
+
+def test_sentencepiece_scores_follow_the_merge_order(tmp_path):
+    vocab = {token: index for index, token in enumerate(["<unk>", "<0x0A>", "▁", "a", "▁a", "aa"])}
+    model = {"vocab": vocab, "merges": ["a a", "▁ a"], "byte_fallback": True, "unk_token": "<unk>"}
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    write_tokenizer(tmp_path, model, pre_tokenizer=spaces, added_tokens=[])
+    keys = tokenizer_keys(tmp_path, 6)
+    assert (keys["model"], keys["add_space_prefix"]) == ("llama", True)
+    assert keys["token_type"][:3] == [TokenType.UNKNOWN, TokenType.BYTE, TokenType.NORMAL]
+    assert keys["scores"][vocab["aa"]] > keys["scores"][vocab["▁a"]]

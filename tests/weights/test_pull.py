@@ -1,0 +1,146 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+from threading import Thread
+
+import pytest
+from huggingface_hub import close_session, constants
+
+from nexamux.errors import NexaMuxError
+from nexamux.weights.file import ModelFile
+from nexamux.weights.pull import pull
+from nexamux.weights.tensor import TensorType
+from tests.model_files import write_tiny_model
+from tests.weights.checkpoints import write_checkpoint
+from tests.weights.mock_hub import MockHub
+
+
+def resolve_only_loopback(host, *arguments, resolve=socket.getaddrinfo):
+    assert host == "127.0.0.1", f"a request missed the mock hub and was bound for {host}"
+    return resolve(host, *arguments)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with MockHub(tmp_path / "hub") as hub:
+        Thread(target=hub.serve_forever, args=(0.01,)).start()
+        # The library works these out from HF_ENDPOINT when it is imported.
+        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(socket, "getaddrinfo", resolve_only_loopback)
+        close_session()  # drops connections that other tests made to the real hub
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture
+def bonsai(hub):
+    repository = hub.repository("maker/Bonsai-gguf")
+    for kind in ("Q2_0", "PQ2_0"):
+        write_tiny_model(repository / f"Bonsai-{kind}.gguf", type=kind)
+    return repository
+
+
+@pytest.fixture
+def models(tmp_path):
+    return tmp_path / "models"
+
+
+def test_a_gguf_is_fetched_once_and_as_it_is(hub, bonsai, models):
+    path = pull("maker/Bonsai-gguf:q2_0", models)
+    assert list(models.iterdir()) == [path] == [models / "Bonsai-Q2_0.gguf"]
+    assert path.read_bytes() == (bonsai / path.name).read_bytes()
+    assert pull("maker/Bonsai-gguf", models) == path
+    assert hub.downloads == [path.name]
+
+
+def test_the_file_is_named_after_the_repository_at_hf_endpoint(hub, tmp_path, models):
+    write_tiny_model(hub.repository("maker/Net-2B-GGUF") / "ggml-model-i2_s.gguf", type="I2_S")
+    code = "import sys; from nexamux.weights.pull import *; pull('maker/Net-2B-GGUF', Path(sys.argv[1]))"
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
+    subprocess.run([sys.executable, "-c", code, models], env=environment, check=True)
+    assert [path.name for path in models.iterdir()] == ["Net-2B-I2_S.gguf"]
+
+
+@pytest.mark.parametrize(("suffix", "kind"), [("", TensorType.Q8_0), (":q4_0", TensorType.Q4_0)])
+def test_safetensors_are_converted_and_a_rerun_needs_no_hub(hub, models, suffix, kind):
+    write_checkpoint(hub.root / "maker/Tiny", shards=2)
+    path = pull(f"maker/Tiny{suffix}", models)
+    assert list(models.iterdir()) == [path] == [models / f"Tiny-{kind.name}.gguf"]
+    assert ModelFile(path).tensors["token_embd.weight"].type is kind
+    hub.root /= "nothing"
+    assert pull(f"maker/Tiny{suffix}", models) == path
+
+
+def test_another_owners_model_of_the_same_name_is_kept(hub, models):
+    for owner in ("first", "second"):
+        write_checkpoint(hub.root / owner / "Tiny")
+    file = ModelFile(pull("first/Tiny", models))
+    with pytest.raises(NexaMuxError, match="already exists"):
+        pull("second/Tiny", models)
+    assert not file.replaced()
+
+
+@pytest.mark.parametrize("during_download", [False, True])
+def test_a_users_file_is_kept(hub, bonsai, models, during_download):
+    models.mkdir()
+    mine = models / "Bonsai-Q2_0.gguf"
+    hub.on_download = lambda: mine.write_text("mine")
+    if not during_download:
+        mine.write_text("mine")
+    with pytest.raises(NexaMuxError, match="already exists"):
+        pull("maker/Bonsai-gguf", models)
+    assert [path.read_text() for path in models.iterdir()] == ["mine"]
+    assert bool(hub.downloads) == during_download
+
+
+def test_a_gguf_that_cannot_be_served_is_not_kept(hub, models):
+    write_tiny_model(hub.repository("maker/Turned") / "m-Q2_0.gguf", metadata={"prism.hadamard.version": 1})
+    with pytest.raises(NexaMuxError, match="Hadamard"):
+        pull("maker/Turned", models)
+    assert not list(models.iterdir())
+
+
+def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub, models):
+    write_checkpoint(hub.root / "maker/Tiny-AWQ", quantization_config={"quant_method": "awq"})
+    with pytest.raises(NexaMuxError, match="quantized with 'AWQ'"):
+        pull("maker/Tiny-AWQ", models)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        ("", "should look like OWNER/NAME"),
+        ("../up", "should look like OWNER/NAME"),
+        ("maker/a--b", "Can't pull maker/a--b"),
+        ("maker/absent", "was not found"),
+        ("maker/empty", "neither GGUF nor safetensors"),
+        ("maker/gated", "accept its terms"),
+        ("maker/gated:Q4_K_M", "convert to Q8_0, Q4_0, F16, BF16, F32"),
+        ("maker/Bonsai-gguf:Q8_0", "choices are PQ2_0, Q2_0"),
+    ],
+)
+def test_failures_are_explained(hub, bonsai, models, spec, reason):
+    hub.repository("maker/empty")
+    write_checkpoint(hub.root / "maker/gated")
+    with pytest.raises(NexaMuxError, match=reason):
+        pull(spec, models)
+
+
+def test_a_folder_that_cannot_be_made_is_explained(bonsai, models):
+    models.write_text("a file")
+    with pytest.raises(NexaMuxError, match="File exists"):
+        pull("maker/Bonsai-gguf", models)
+
+
+def test_a_dropped_connection_is_explained(hub, models, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the library waits between its retries
+    hub.verify_request = lambda *_: False
+    with pytest.raises(NexaMuxError, match="connection to Hugging Face failed"):
+        pull("maker/any", models)
