@@ -1,0 +1,16 @@
+"""The most that one request may ask for. `docs/api.md` lists these."""
+
+from nexamux.sizes import MIB
+
+BODY_BYTES = 8 * MIB
+MESSAGES = 4096
+CHOICES = 128  # prompts times `n`
+STOP_STRINGS = 16
+STOP_CHARACTERS = 256
+TOP_LOGPROBS = 20
+BIASED_TOKENS = 1024
+
+
+def prompt_characters(context_length: int) -> int:
+    """Text averages about 4 characters a token, so more than this isn't worth seconds of tokenizing."""
+    return max(32 * context_length, 1 << 16)

@@ -1,0 +1,63 @@
+import json
+import signal
+from contextlib import closing
+
+import openai
+import pytest
+
+from tests.daemon import PATIENCE_SECONDS, running_daemon, wait_until
+from tests.model_files import write_tiny_model
+
+ENDLESS = {"model": "endless", "prompt": "1", "ignore_eos": True, "logit_bias": {ord("a"): 100}}
+
+
+def busy(daemon):
+    return sum(model.running + model.queued for model in daemon.status().models)
+
+
+def endless_stream(client, model="endless"):
+    stream = client.completions.create(
+        model=model, prompt="1", stream=True, extra_body=ENDLESS | {"model": model}
+    )
+    next(stream)
+    return stream
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_all_its_generations(daemon, stream):
+    with closing(daemon.connect()) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(ENDLESS | {"n": 2, "stream": stream}))
+        wait_until(lambda: busy(daemon) == 2)
+    wait_until(lambda: busy(daemon) == 0)
+
+
+def test_one_bad_prompt_cancels_those_before_it(daemon):
+    assert daemon.call("/v1/completions", ENDLESS | {"prompt": ["1", ""]}).status == 400
+    wait_until(lambda: busy(daemon) == 0)
+
+
+def test_a_stream_that_nobody_reads_holds_up_no_one(client):
+    with endless_stream(client):
+        assert client.completions.create(model="tiny", prompt="1", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_failure_in_mid_stream_is_an_error_event(client, folder):
+    path = write_tiny_model(folder / "doomed.gguf", context=1 << 20)
+    stream = endless_stream(client, "doomed")
+    path.write_bytes(b"")
+    with pytest.raises(openai.APIError, match="changed"):
+        list(stream)
+    path.unlink()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_running_replies_with_an_error_and_exits_cleanly(folder, number):
+    arguments = ("--models", folder, "--budget", "512MiB", "--backend", "cpu", "--threads", 1)
+    with running_daemon(*arguments) as daemon, daemon.client() as client:
+        stream = endless_stream(client)
+        daemon.process.send_signal(number)
+        with pytest.raises(openai.APIError) as caught:
+            list(stream)
+        assert caught.value.type == "server_error"
+        assert daemon.process.wait(PATIENCE_SECONDS) == 0
+        assert "Traceback" not in daemon.log
