@@ -1,0 +1,25 @@
+"""`nexamuxd`."""
+
+from cyclopts import App
+
+from nexamux import __version__
+from nexamux.cli.launch import launch
+from nexamux.cli.settings import SOURCES, Settings, check_variables
+from nexamux.cli.terminal import log_to_stderr
+
+app = App(name="nexamuxd", version=__version__, config=SOURCES)
+
+
+@app.default
+def run(*, settings: Settings | None = None) -> None:
+    """Serve many GGUF models from one fixed memory budget, over OpenAI's API."""
+    check_variables()
+    log_to_stderr("%(asctime)s %(levelname)s %(message)s")
+    # Imported late: NumPy must load after `launch` has limited its threads.
+    from nexamux.cli.serve import serve
+
+    serve(settings or Settings())
+
+
+def main() -> None:
+    launch(app)

@@ -1,0 +1,95 @@
+"""`nexamux demo`."""
+
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
+
+from rich.console import Console
+from rich.text import Text
+
+from nexamux.backends.select import open_device
+from nexamux.cli import defaults
+from nexamux.cli.status_view import (
+    budget_bar,
+    describe_eviction,
+    describe_totals,
+    model_segments,
+    other_segments,
+)
+from nexamux.cli.terminal import log_to_stderr, printable
+from nexamux.engine.engine import Engine
+from nexamux.engine.model import Model
+from nexamux.engine.request import Event, Failed, Finished, Request, Sampling, Token
+from nexamux.sizes import MIB, format_bytes
+from nexamux.status import Status
+from nexamux.text.tokenizer import load_tokenizer
+from nexamux.weights.synthetic import write_demo_models
+
+BUDGET_BYTES = 10 * MIB
+_ROUNDS = 2
+_TOKENS = 24
+_WIDTH = 78
+
+
+def demo(*, backend: defaults.Backend = "auto") -> None:
+    """Watch three small ternary models take turns in 10 MiB. Needs no daemon and no network.
+
+    Parameters
+    ----------
+    backend
+        Where to run them.
+    """
+    log_to_stderr()
+    console = Console(soft_wrap=True)
+    with TemporaryDirectory(prefix="nexamux-demo-") as folder:
+        write_demo_models(Path(folder))
+        with Engine(open_device(backend, BUDGET_BYTES, None), [Path(folder)]) as engine:
+            console.print(*_introduction(engine.status()), sep="\n")
+            for model in sorted(engine.catalog.models, key=lambda model: sum(model.unit_bytes)) * _ROUNDS:
+                console.print(Text(), *_turn(engine, model), sep="\n")
+            device = engine.status().devices[0]
+    console.print(Text(), Text(describe_totals(device)), sep="\n")
+
+
+def _introduction(status: Status) -> list[Text]:
+    device = status.devices[0]
+    total = format_bytes(sum(model.weight_bytes for model in status.models))
+    lines = [
+        Text(printable(f"{device.backend}: {device.name}"), "bold"),
+        Text(f"Three models, {total} in all, take turns in {format_bytes(device.budget_bytes)}."),
+        Text("The inference is real, but the weights are random, so the tokens mean nothing."),
+    ]
+    for model, segment in zip(status.models, model_segments(status.models), strict=True):
+        size = f"{format_bytes(model.weight_bytes)} in {model.layers} layers"
+        lines.append(Text.assemble("  ", (segment.sign, segment.style), f" {segment.label}, {size}"))
+    others = [Text.assemble("  ", (s.sign, s.style), f" {s.label}") for s in other_segments(device, [])]
+    return [*lines, Text().join(others)]
+
+
+def _turn(engine: Engine, model: Model) -> list[Text]:
+    prompt = load_tokenizer(model.file).encode("Once upon a time")
+    before, start = engine.status(), time.perf_counter()
+    tokens = _generate(engine, model, prompt)
+    seconds, after = time.perf_counter() - start, engine.status()
+    paged_in = format_bytes(after.devices[0].paged_in_bytes - before.devices[0].paged_in_bytes)
+    seen = max((eviction.serial for eviction in before.evictions), default=0)
+    return [
+        Text.assemble((model.name, "bold"), f": {len(tokens)} tokens in {seconds * 1000:.0f} ms"),
+        Text(f"  tokens {' '.join(map(str, tokens[:10]))} ..."),
+        Text(f"  paged in {paged_in}"),
+        *(Text(f"  {describe_eviction(eviction)}") for eviction in after.evictions if eviction.serial > seen),
+        Text.assemble("  ", budget_bar(after.devices[0], after.models, _WIDTH - 2)),
+    ]
+
+
+def _generate(engine: Engine, model: Model, prompt: list[int]) -> list[int]:
+    events: SimpleQueue[Event] = SimpleQueue()
+    engine.submit(model, Request(prompt, Sampling(seed=0), max_tokens=_TOKENS, ignore_eos=True), events.put)
+    tokens = []
+    while not isinstance(event := events.get(), Finished):
+        if isinstance(event, Failed):
+            raise event.error
+        if isinstance(event, Token):
+            tokens.append(event.id)
+    return tokens

@@ -1,0 +1,24 @@
+"""`nexamux pull`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from nexamux.cli import defaults
+from nexamux.cli.terminal import log_to_stderr, printable
+from nexamux.weights.pull import pull as download
+
+
+def pull(source: Annotated[str, Parameter(name="REPO[:QUANT]")], /, *, models: Path | None = None) -> None:
+    """Download a model from Hugging Face: a GGUF as it is, safetensors converted. Prints the file's path.
+
+    Parameters
+    ----------
+    source
+        A repository such as HuggingFaceTB/SmolLM2-135M-Instruct, and optionally a type such as Q8_0.
+    models
+        The folder to write to. By default ~/.local/share/nexamux/models, which the daemon reads.
+    """
+    log_to_stderr()
+    print(printable(str(download(source, models.expanduser() if models else defaults.models_folder()))))

@@ -1,0 +1,89 @@
+import os
+from pathlib import Path
+
+import pytest
+from cyclopts import CycloptsError
+
+from nexamux.cli.daemon import app
+from nexamux.cli.settings import Settings, check_variables
+from nexamux.errors import NexaMuxError
+from nexamux.sizes import Share
+from tests.daemon import environment
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    """The default config file, in a home of its own."""
+    monkeypatch.setattr(os, "environ", environment(tmp_path))
+    return tmp_path / "config/nexamux/config.toml"
+
+
+def parse(*arguments):
+    _, bound, _ = app.parse_args(list(map(str, arguments)), print_error=False, exit_on_error=False)
+    return bound.arguments.get("settings", Settings())
+
+
+def test_the_default_models_folder_is_made(tmp_path):
+    [folder] = parse().model_paths()
+    assert folder == tmp_path / "data/nexamux/models" and folder.is_dir()
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config):
+    config.write_text('port = 1\ncontext = 1\nthreads = 1\nmodels = ["/file"]')
+    os.environ |= {"NEXAMUX_PORT": "2", "NEXAMUX_CONTEXT": "2", "NEXAMUX_MODELS": "/one:/two words"}
+    settings = parse("--port", 3)
+    assert (settings.port, settings.context, settings.threads) == (3, 2, 1)
+    assert settings.models == (Path("/one"), Path("/two words"))
+    assert parse("--models", "a", "--models", "b").models == (Path("a"), Path("b"))
+
+
+def test_a_named_file_replaces_the_default_one(config, tmp_path):
+    config.write_text("threads = 1")
+    other = tmp_path / "other.toml"
+    other.write_text('budget = "80%"\napi-key = "[a]"\nallow_host = "h"\nmodels = "gguf"', "utf-8-sig")
+    expected = Settings(
+        budget=Share(0.8), api_key="[a]", allow_host=("h",), models=(tmp_path / "gguf",), config=other
+    )
+    assert parse("--config", other) == expected
+    os.environ["NEXAMUX_CONFIG"] = str(other)
+    assert parse() == expected
+
+
+def test_every_setting_in_the_example_is_valid(config):
+    example = (Path(__file__).parents[2] / "examples/config.toml").read_text().splitlines()
+    config.write_text("\n".join(line.removeprefix("# ") for line in example if " = " in line))
+    settings = parse()
+    assert (settings.budget, settings.threads) == (2 << 30, 4)
+    assert settings.allow_origin == ("http://localhost:3000",)
+    assert settings.models[0] == Path.home() / ".local/share/nexamux/models"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('bugdet = "1g"', "did you mean budget"),
+        ("budget = 1g", "line 1"),
+        ('budget = "lots"', "not a size"),
+        ("budget = 4", "needs a unit"),
+        ("port = true", "port"),
+        ("port = [1, 2]", "port"),
+        ("threads = 0", "threads"),
+        ('backend = "cuda"', "backend"),
+        ('allow_origin = ["example.com"]', "scheme"),
+        ("[models.tiny]\npin = true", "models"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_with_the_file(config, text, complaint):
+    config.write_text(text)
+    with pytest.raises((NexaMuxError, CycloptsError), match=complaint) as caught:
+        parse()
+    assert str(config) in str(caught.value)
+
+
+def test_a_misspelt_variable_is_refused_and_an_unrelated_one_is_not():
+    os.environ |= {"NEXAMUX_URL": "x", "NEXAMUX_ISA": "avx2", "NEXAMUX_HOST_NAME_OF_MINE": "x"}
+    check_variables()
+    assert parse() == Settings()
+    os.environ["NEXAMUX_APIKEY"] = "x"
+    with pytest.raises(NexaMuxError, match="did you mean NEXAMUX_API_KEY"):
+        check_variables()
