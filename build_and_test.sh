@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Sets up .venv, then builds, lints, type-checks and tests. Arguments go to pytest.
+set -euo pipefail
+cd -P "$(dirname "${BASH_SOURCE[0]}")"
+source scripts/setup.sh
+
+step() {
+    echo "== $*"
+    "$@"
+}
+
+install_project ".[dev]"
+step bash native/check.sh
+step ruff check
+step ruff format --check
+step mypy
+step pytest "$@"
