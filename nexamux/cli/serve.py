@@ -46,12 +46,7 @@ async def _serve(settings: Settings, paths: Sequence[Path], listener: socket.soc
 
 def _log_start(status: Status, paths: Sequence[Path]) -> None:
     for device in status.devices:
-        log.info(
-            "Using %s (%s), with a budget of %s.",
-            device.name,
-            device.backend,
-            format_bytes(device.budget_bytes),
-        )
+        log.info("Running on %s, with a budget of %s.", device.name, format_bytes(device.budget_bytes))
     log.info("Models in %s: %d.", ", ".join(map(str, paths)), len(status.models))
     if not status.models:
         log.info("Add a GGUF file there, or try: nexamux pull HuggingFaceTB/SmolLM2-135M-Instruct")

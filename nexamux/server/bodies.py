@@ -32,7 +32,7 @@ async def read_body(request: web.Request, kind: type[Body], unsupported: Unsuppo
     data = await _read(request)
     try:
         fields = msgspec.json.decode(data.removeprefix(BOM_UTF8), type=dict[str, msgspec.Raw])
-        fields = {name: value for name, value in fields.items() if value != _NULL}
+        fields = {name: _without_point(value) for name, value in fields.items() if value != _NULL}
         for name, neutral in unsupported.items():
             if name in fields and msgspec.json.decode(fields[name]) not in neutral:
                 raise not_supported(name)
@@ -48,6 +48,11 @@ async def read_body(request: web.Request, kind: type[Body], unsupported: Unsuppo
 def not_supported(field: str) -> RequestError:
     message = f"`{field}` is not supported, and ignoring it would change the answer; leave it out."
     return RequestError(message, field, "unsupported_parameter")
+
+
+def _without_point(value: msgspec.Raw) -> msgspec.Raw:
+    """A client that takes its numbers from sliders sends 40.0 for 40."""
+    return msgspec.Raw(bytes(value).removesuffix(b".0"))
 
 
 async def _read(request: web.Request) -> bytes:

@@ -142,6 +142,10 @@ def test_nulls_and_harmless_extras_change_nothing(client):
     assert text(client, tools=[{"type": "function"}], tool_choice="none") == text(client)
 
 
+def test_a_whole_number_may_have_a_point(client):
+    assert ask(client, max_tokens=10.0).usage.completion_tokens == 10
+
+
 def test_max_completion_tokens_beats_max_tokens(client):
     assert ask(client, max_completion_tokens=3).usage.completion_tokens == 3
 
