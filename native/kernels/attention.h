@@ -10,6 +10,7 @@ enum {
     SMALLEST_PART = 2 * SEGMENT,
     QUERIES = 24,  // in an item
     LARGEST_HEAD = 256,
+    HALF_NAN = 0x7e00,
 };
 
 typedef struct { const nx_step *step; const nx_attention *op; int group, items_per_head; } attention_job;
@@ -48,9 +49,17 @@ static void store_item(const void *job, int item) {
         float key[LARGEST_HEAD];
         uint16_t halves[LARGEST_HEAD];
         norm_and_rotate(j, op->k, op->k_norm, token, kv_head, key);
+        floats zeros = splat(0);
         for (int d = 0; d < op->head_size; d += LANES) {
             store_halves(halves + d, load_floats(key + d));
             store_halves(values + d, load_floats(value + d));
+            zeros += load_halves(values + d) * 0.0f;
+        }
+        // Earlier tokens of a tile weigh this value by zero, which must give zero. So if it is not
+        // finite, the key carries the NaN instead, and only the tokens that see it are spoiled.
+        if (any_lane(zeros != 0.0f)) {
+            memset(values, 0, op->head_size * sizeof *values);
+            halves[0] = HALF_NAN;
         }
         for (int d = 0; d < op->head_size; d++) keys[d * BLOCK + slot] = halves[d];
     }

@@ -1,0 +1,172 @@
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from nexamux.backends.select import open_device
+from nexamux.engine.engine import Engine
+from nexamux.engine.request import PromptScored, Request, Sampling, Token
+from nexamux.errors import ModelError, RequestError
+from nexamux.memory.fit import smallest_budget
+from nexamux.sizes import MIB, parse_budget
+from tests import reference
+from tests.daemon import wait_until
+from tests.model_files import write_tiny_model
+from tests.running import Reply
+
+PROMPT = list(b"One budget holds whichever layers are worth holding.")
+SEEDED = {"sampling": Sampling(seed=1), "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for seed, name in enumerate("abc"):
+        write_tiny_model(folder / f"{name}.gguf", seed=seed, layers=12, kv_heads=1)
+    return folder
+
+
+def serve(folder, budget, backend="cpu", threads=None):
+    return Engine(open_device(backend, budget, threads), [folder])
+
+
+def by_name(engine):
+    return {model.name: model for model in engine.status().models}
+
+
+def test_text_is_the_same_at_any_budget_and_thread_count(folder, backend):
+    with serve(folder, 64 * MIB, backend) as engine:
+        expected = Reply(engine, "a", PROMPT, max_tokens=10, **SEEDED).tokens()
+        model = engine.catalog.find("a")
+        least, size = smallest_budget(model.device, model.program, 64), model.file.size
+    assert len(set(expected)) > 5
+    for budget, threads in ((least, None), (least + size // 2, 1)):
+        with serve(folder, budget, backend, threads) as engine:
+            assert Reply(engine, "a", PROMPT, max_tokens=10, **SEEDED).tokens() == expected
+            assert engine.status().devices[0].evicted_bytes > 0
+
+
+def test_text_is_the_same_alone_batched_and_paused(folder, backend):
+    def submit(engine, index):
+        return Reply(engine, "ab"[index % 2], PROMPT[: 5 + 9 * index], max_tokens=45, **SEEDED)
+
+    with serve(folder, 64 * MIB, backend) as engine:
+        alone = [submit(engine, index).tokens() for index in range(5)]
+        assert [reply.tokens() for reply in [submit(engine, index) for index in range(5)]] == alone
+        model = engine.catalog.find("a")
+        tight = smallest_budget(model.device, model.program, 128)  # the five need 352 tokens of KV
+    with serve(folder, tight, backend) as engine:
+        assert [reply.tokens() for reply in [submit(engine, index) for index in range(5)]] == alone
+
+
+def test_the_least_recently_used_model_gives_only_what_is_needed(folder):
+    size = (folder / "a.gguf").stat().st_size
+    with serve(folder, 3 * size) as engine:
+        for name in "abac":
+            Reply(engine, name, PROMPT[:4], max_tokens=2).tokens()
+        models, model = by_name(engine), engine.catalog.find("b")
+        assert models["a"].resident_bytes == models["a"].weight_bytes
+        assert models["c"].resident_bytes == models["c"].weight_bytes
+        assert 0 < models["b"].resident_bytes < models["b"].weight_bytes
+        assert 3 * size - engine.status().devices[0].peak_bytes < max(model.unit_bytes)
+
+
+def test_a_model_larger_than_the_budget_pages_only_what_does_not_fit(folder, backend):
+    budget = (folder / "a.gguf").stat().st_size * 3 // 4
+    with serve(folder, budget, backend) as engine:
+        Reply(engine, "a", [1], max_tokens=2, **SEEDED).tokens()
+        before = engine.status().devices[0]
+        Reply(engine, "a", [1], max_tokens=10, **SEEDED).tokens()
+        after, status, model = engine.status().devices[0], by_name(engine)["a"], engine.catalog.find("a")
+    assert after.paged_in_bytes - before.paged_in_bytes == 10 * (status.weight_bytes - status.resident_bytes)
+    room = budget - after.scratch_bytes - model.costs.kv_block_bytes
+    assert status.resident_bytes > room - 2 * max(model.unit_bytes)
+
+
+def test_a_budget_too_small_names_the_smallest_that_would_do(folder, backend):
+    with (
+        serve(folder, 200 << 10, backend) as engine,
+        pytest.raises(RequestError, match="too small") as caught,
+    ):
+        Reply(engine, "a", PROMPT, max_tokens=2)
+    smallest = parse_budget(re.search(r"this prompt is ([\d.]+ \w+)", str(caught.value))[1])
+    with serve(folder, smallest, backend) as engine:
+        assert len(Reply(engine, "a", PROMPT, max_tokens=2, **SEEDED).tokens()) == 2
+    with serve(folder, smallest * 9 // 10, backend) as engine, pytest.raises(RequestError):
+        Reply(engine, "a", PROMPT, max_tokens=2)
+
+
+def test_a_reply_ends_with_the_context_and_a_longer_prompt_is_refused(folder):
+    with Engine(open_device("cpu", 64 * MIB, None), [folder], context=60) as engine:
+        reply = Reply(engine, "a", PROMPT, **SEEDED)
+        assert len(reply.tokens()) == 60 - len(PROMPT)
+        assert reply.seen[-1].reason == "length"
+        with pytest.raises(RequestError, match=r"has 60 tokens.* is 60"):
+            Reply(engine, "a", [1] * 60)
+
+
+def test_prompt_scores_match_the_reference_across_chunks(folder):
+    logits = reference.logits(folder / "a.gguf", PROMPT)
+    expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[range(len(PROMPT) - 1), PROMPT[1:]]
+    with serve(folder, 2 * MIB) as engine:
+        reply = Reply(engine, "a", PROMPT, max_tokens=0, top_logprobs=1, score_prompt=True)
+        assert reply.tokens() == []
+    assert isinstance(reply.seen[0], PromptScored)
+    assert [score.logprob for score in reply.seen[0].scores] == pytest.approx(expected, abs=0.15)
+
+
+def test_a_cancelled_request_stops_running(folder):
+    with serve(folder, 64 * MIB) as engine:
+        reply = Reply(engine, "a", PROMPT, **SEEDED)
+        assert isinstance(reply.next_event(), Token)
+        reply.generation.cancel()
+        wait_until(lambda: not reply.generation.kv_blocks)
+        assert len(reply.generation.tokens) < by_name(engine)["a"].context_length
+
+
+def cut_short(path, folder):
+    os.truncate(path, 8192)
+
+
+def overwrite(path, folder):
+    with path.open("r+b") as file:
+        file.write((folder / "b.gguf").read_bytes())
+
+
+@pytest.mark.parametrize("damage", [cut_short, overwrite])
+def test_a_file_changed_in_mid_reply_fails_that_reply_alone(folder, tmp_path, backend, damage):
+    path = shutil.copy(folder / "a.gguf", tmp_path / "a.gguf")
+    shutil.copy(folder / "c.gguf", tmp_path)
+    with serve(tmp_path, 64 * MIB, backend) as engine:
+        expected = Reply(engine, "c", PROMPT, max_tokens=5, **SEEDED).tokens()
+        events = []
+
+        def damage_after_first_token(event):
+            if not events:
+                damage(path, folder)
+            events.append(event)
+
+        generation = engine.submit(
+            engine.catalog.find("a"), Request(PROMPT, **SEEDED), damage_after_first_token
+        )
+        wait_until(lambda: generation.over and len(events) == 2)
+        assert isinstance(events[1].error, ModelError)
+        assert Reply(engine, "c", PROMPT, max_tokens=5, **SEEDED).tokens() == expected
+        shutil.copy(folder / "c.gguf", path)
+        assert Reply(engine, "a", PROMPT, max_tokens=5, **SEEDED).tokens() == expected
+
+
+def test_a_file_cut_short_under_the_kernels_is_survived(folder, tmp_path):
+    path = shutil.copy(folder / "a.gguf", tmp_path / "a.gguf")
+    with serve(tmp_path, 64 * MIB) as engine:
+        model = engine.catalog.find("a")
+        # The embedding comes first in the file, so the step gets as far as the mapped layers.
+        first_layer = model.file.tensors["blk.0.attn_q.weight"].offset
+        events = []
+        engine.submit(
+            model, Request(PROMPT, **SEEDED), lambda e: (os.truncate(path, first_layer), events.append(e))
+        )
+        wait_until(lambda: len(events) == 2)
+        assert "cut short" in str(events[1].error)

@@ -1,0 +1,93 @@
+"""The sampler against the textbook method: sort, cut, renormalize."""
+
+import numpy as np
+import pytest
+
+from nexamux.engine.request import Sampling
+from nexamux.engine.sampler import Sampler
+from nexamux.errors import ModelError
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512"], autouse=True)
+def isa_cap(request, monkeypatch):
+    monkeypatch.setenv("NEXAMUX_ISA", request.param)
+
+
+def sorted_distribution(logits, settings):
+    order = np.argsort(-logits, kind="stable")[: settings.top_k or None]
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / settings.temperature)
+    before = (np.cumsum(weights) - weights) / weights.sum()
+    weights[1:] *= (before[1:] < settings.top_p) & (weights[1:] >= settings.min_p)
+    probabilities = np.zeros(len(logits))
+    probabilities[order] = weights / weights.sum()
+    return probabilities
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.4},
+        {"top_k": 7},
+        {"top_p": 0.6},
+        {"top_p": 0.0},
+        {"min_p": 0.1},
+        {"min_p": 1.0},
+        {"temperature": 1.5, "top_k": 30, "top_p": 0.8, "min_p": 0.02},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_cut_distribution(options):
+    draws = 4000
+    logits = np.random.default_rng(1).normal(0, 2.5, 2503).astype(np.float32)
+    settings = Sampling(seed=3, **options)
+    sampler = Sampler(settings)
+    counts = np.bincount([sampler.choose(logits, [0]) for _ in range(draws)], minlength=len(logits))
+    expected = sorted_distribution(logits, settings)
+    assert not counts[expected == 0].any()
+    assert counts[expected > 0.005].all()
+    order = np.argsort(-logits)
+    # Kolmogorov-Smirnov at a level of 1e-4.
+    assert np.abs(np.cumsum(counts[order] / draws - expected[order])).max() < 2.23 / draws**0.5
+
+
+def test_a_seed_fixes_the_draws():
+    def draws(seed):
+        sampler = Sampler(Sampling(seed=seed))
+        return [sampler.choose(np.zeros(1000, np.float32), [0]) for _ in range(8)]
+
+    assert draws(5) == draws(5)
+    assert len({tuple(draws(seed)) for seed in (5, -5, 6, None)}) == 4
+
+
+def test_penalties_and_bias_move_the_greedy_choice():
+    logits = np.array([3.0, 2.5, 1.0, -1.0], np.float32)
+
+    def choices(prompt, **options):
+        sampler = Sampler(Sampling(temperature=0, **options))
+        return [sampler.choose(logits, prompt) for _ in range(4)]
+
+    assert choices([0]) == [0, 0, 0, 0]
+    assert choices([0], repeat_penalty=1.5) == [1, 1, 1, 1]
+    assert choices([0] + [3] * 64, repeat_penalty=1.5) == [0, 0, 0, 0]
+    assert choices([0], presence_penalty=1) == [0, 1, 0, 0]
+    assert choices([0], frequency_penalty=0.9) == [0, 1, 0, 1]
+    assert choices([0], logit_bias={3: 5.0}) == [3, 3, 3, 3]
+
+
+def test_scores_are_the_log_softmax():
+    logits = np.random.default_rng(2).normal(0, 4, 50_001).astype(np.float32)
+    exact = logits.astype(np.float64) - np.log(np.exp(logits.astype(np.float64)).sum())
+    score = Sampler(Sampling()).score(logits, 77, 20)
+    assert score.logprob == pytest.approx(exact[77], abs=1e-5)
+    assert [token for token, _ in score.top] == list(np.argsort(-logits)[:20])
+    assert [logprob for _, logprob in score.top] == pytest.approx(np.sort(exact)[::-1][:20], abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 5}], ids=str)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_logits_that_are_not_finite_give_an_error(options, bad):
+    logits = np.arange(100, dtype=np.float32)
+    logits[41] = bad
+    with pytest.raises(ModelError, match="not finite"):
+        Sampler(Sampling(**options)).choose(logits, [0])
