@@ -37,7 +37,7 @@ start_ours() {
     setsid "$PWD/.venv/bin/nexamuxd" --models "$1" --host 127.0.0.1 --port "$port" >"$log" 2>&1 </dev/null &
     echo $! >"$pid_file"
     until grep -qs "Listening on" "$log" && is_healthy; do
-        kill -0 $! 2>/dev/null || fail "$(<"$log")"
+        kill -0 $! 2>/dev/null || fail "$(<"$log")"$'\n'"The daemon didn't start. For another port: NEXAMUX_PORT=11436 bash quickstart.sh"
         sleep 0.2
     done
 }

@@ -43,14 +43,20 @@ check_system() {
 
 # Installs the checkout into .venv, editable, and puts its commands on the PATH. Takes "." or ".[dev]".
 install_project() {
-    local python
+    local python inputs
     python=$(find_python)
     check_system "$python"
     # A .venv stops working if its making was interrupted, or if the checkout has moved.
     if ! .venv/bin/pip --version 2>/dev/null | grep -qF "$(pwd -P)/.venv/"; then
         "$python" -m venv --clear .venv
     fi
-    echo "Installing NexaMux into .venv and compiling its kernels..."
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable "$1"
     PATH=$PWD/.venv/bin:$PATH
+    # pip compiles the kernels afresh each time, so it is called only if something it reads has changed.
+    inputs="$1 $(find pyproject.toml setup.py native -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum)"
+    if ! grep -qsxF "$inputs" .venv/installed || ! python -c 'import nexamux._native' 2>/dev/null; then
+        echo "Installing NexaMux into .venv and compiling its kernels; this takes a minute or two..."
+        rm -f .venv/installed
+        python -m pip install --quiet --disable-pip-version-check --editable "$1"
+        echo "$inputs" >.venv/installed
+    fi
 }

@@ -11,7 +11,7 @@ from nexamux.weights.pull import pull as download
 
 
 def pull(source: Annotated[str, Parameter(name="REPO[:QUANT]")], /, *, models: Path | None = None) -> None:
-    """Download a model from Hugging Face: a GGUF as it is, safetensors converted. Prints the file's path.
+    """Download a model from Hugging Face, and print its path.
 
     Parameters
     ----------
