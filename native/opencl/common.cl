@@ -32,17 +32,11 @@ INLINE global uchar *locate(Cursor *cursor, ulong address) {
     uint page = address >> cursor->page_shift;
     if (page != cursor->page) {
         uint entry = cursor->table[page];
-        global uchar *buffer;
-        switch (entry & 7) {
-            case 0: buffer = cursor->buffer0; break;
-            case 1: buffer = cursor->buffer1; break;
-            case 2: buffer = cursor->buffer2; break;
-            case 3: buffer = cursor->buffer3; break;
-            case 4: buffer = cursor->buffer4; break;
-            case 5: buffer = cursor->buffer5; break;
-            case 6: buffer = cursor->buffer6; break;
-            default: buffer = cursor->buffer7;
-        }
+        global uchar *low = entry & 2 ? (entry & 1 ? cursor->buffer3 : cursor->buffer2)
+                                      : (entry & 1 ? cursor->buffer1 : cursor->buffer0);
+        global uchar *high = entry & 2 ? (entry & 1 ? cursor->buffer7 : cursor->buffer6)
+                                       : (entry & 1 ? cursor->buffer5 : cursor->buffer4);
+        global uchar *buffer = entry & 4 ? high : low;
         cursor->page = page;
         cursor->page_start = buffer + ((ulong)(entry >> 3) << cursor->page_shift);
     }

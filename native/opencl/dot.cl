@@ -3,7 +3,7 @@
 #if defined(DOT_NVIDIA)
 INLINE int add_dot4(int sum, uint a, uint b) {
     int result;
-    asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
+    __asm__("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
     return result;
 }
 #elif defined(DOT_AMD)
