@@ -52,14 +52,13 @@ async def answer(http: web.Request, engine: Engine, options: Options, route: Rou
         response = web.StreamResponse(headers=_STREAM_HEADERS)
         with suppress(ConnectionError):
             await response.prepare(http)
-            try:
-                while not replies.done:
-                    await response.write(data)
+            while not replies.done:
+                await response.write(data)
+                try:
                     data = await writer.next_bytes()
-            except ConnectionError:
-                raise
-            except Exception as error:
-                data = _event(report(error))
+                except Exception as error:
+                    data = _event(report(error))
+                    break
             await response.write_eof(data)
         return response
 

@@ -1,5 +1,6 @@
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
@@ -39,6 +40,15 @@ def test_one_bad_prompt_cancels_those_before_it(daemon):
 def test_a_stream_that_nobody_reads_holds_up_no_one(client):
     with endless_stream(client):
         assert client.completions.create(model="tiny", prompt="1", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_streams_at_once_each_get_their_own_reply(client):
+    def text(seed):
+        chunks = client.completions.create(model="tiny", prompt="1", seed=seed, max_tokens=40, stream=True)
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(text, range(12))) == list(map(text, range(12)))
 
 
 def test_a_failure_in_mid_stream_is_an_error_event(client, folder):
