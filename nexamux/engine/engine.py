@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Lock, Thread
@@ -12,7 +12,7 @@ from nexamux.backends.device import Device, Run, Step
 from nexamux.engine.catalog import Catalog
 from nexamux.engine.generation import Generation
 from nexamux.engine.model import Model
-from nexamux.engine.request import Event, Request
+from nexamux.engine.request import Event, Failed, Finished, Request
 from nexamux.engine.scheduler import Plan, Scheduler
 from nexamux.errors import DeviceError, ModelError, NexaMuxError
 from nexamux.memory.pager import Pager
@@ -24,7 +24,8 @@ _STOPPING = "The daemon is shutting down."
 
 
 class Engine:
-    def __init__(self, device: Device, paths: Sequence[Path], context: int | None = None) -> None:
+    def __init__(self, device: Device, paths: Sequence[Path], context: int | None = None, speculate: bool = True) -> None:
+        self._speculate = speculate
         self._device = device
         self._pager = Pager(device)
         self._scheduler: Scheduler[Generation] = Scheduler(device.budget_bytes)
@@ -49,12 +50,25 @@ class Engine:
     def submit(self, model: Model, request: Request, emit: Callable[[Event], None]) -> Generation:
         """`emit` is called on the engine's thread, last with `Finished` or `Failed`, unless cancelled."""
         model.check(request)
-        generation = Generation(model, request, emit)
+        generation = Generation(model, request, emit, self._speculate)
         with self._admitting:
             if self._stopping:
                 raise DeviceError(_STOPPING)
             self._inbox.put(generation)
         return generation
+
+    def complete(self, model: Model, request: Request) -> Iterator[Event]:
+        """`submit` for callers that can block. A failure is raised."""
+        events: SimpleQueue[Event] = SimpleQueue()
+        generation = self.submit(model, request, events.put)
+        try:
+            while not isinstance(event := events.get(), Finished):
+                if isinstance(event, Failed):
+                    raise event.error
+                yield event
+            yield event
+        finally:
+            generation.cancel()
 
     def status(self) -> Status:
         pager, ledger = self._pager, self._pager.ledger
@@ -113,7 +127,8 @@ class Engine:
             for _ in range(work.new_blocks):
                 generation.kv_blocks.append(pager.new_kv_block())
             runs.append(Run(start, work.count, generation.kv_blocks, work.generated, work.outputs))
-            tokens += generation.tokens[start : start + work.count]
+            known = generation.tokens[start : start + work.count]
+            tokens += known + generation.guesses[: work.count - len(known)]
 
         logits = pager.run(Step(runs, model.embedding.rows(tokens)))
         if model.file.changed():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+from nexamux.engine.guesser import Guesser
 from nexamux.engine.model import Model
 from nexamux.engine.request import Event, Failed, Finished, PromptScored, Request, Score, Token
 from nexamux.engine.sampler import Logits, Sampler
@@ -13,7 +14,7 @@ from nexamux.text.tokenizer import load_tokenizer
 
 
 class Generation(Progress[Model]):
-    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None]) -> None:
+    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None], speculate: bool) -> None:
         length = len(request.prompt)
         super().__init__(model, list(request.prompt), length, 0 if request.score_prompt else length - 1)
         self.over = False
@@ -23,6 +24,7 @@ class Generation(Progress[Model]):
         self._stop_tokens = frozenset() if request.ignore_eos else tokenizer.stop_tokens
         self._text = TextStream(tokenizer, request.stop, request.continues_text)
         self._sampler = Sampler(request.sampling)
+        self._guesser = Guesser() if speculate else None
         self._prompt_scores: list[Score] = []
         wanted = model.context_length if request.max_tokens is None else length + request.max_tokens
         self._final_length = min(wanted, model.context_length)
@@ -37,7 +39,12 @@ class Generation(Progress[Model]):
             self._emit(Failed(error))
 
     def advance(self, count: int, rows: Logits) -> None:
-        """Takes in a run of `count` tokens, and the logits of the last of them."""
+        """Takes in a run of `count` tokens, and the logits of the last of them.
+
+        Each token is sampled as it would be without guesses. A right guess only means that the next
+        row of logits is already there.
+        """
+        guesses = iter(self.guesses)
         self.computed += count
         for logits in rows:
             self.first_output += 1
@@ -50,6 +57,11 @@ class Generation(Progress[Model]):
                 self._extend(logits)
             if not self.over and len(self.tokens) == self._final_length:
                 self._finish("length")
+            if self.over or self.tokens[-1] != next(guesses, None):
+                self.computed = self.first_output
+                break
+        if self._guesser and len(rows) and len(self.tokens) > self.prompt_tokens and not self.over:
+            self.guesses = self._guesser.guess(self.tokens)[: self._final_length - len(self.tokens) - 1]
 
     def _extend(self, logits: Logits) -> None:
         token = self._sampler.choose(logits, self.tokens)

@@ -4,14 +4,17 @@ Sequences are served oldest first. One that needs room for KV may pause younger 
 rebuild theirs, so the oldest always finishes. Among models, the one that has had the least time goes next.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 from nexamux.backends.device import Costs
+from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.memory.fit import blocks_for, working_bytes
 
 # Models that can't be resident together switch no sooner than this, so a turn pays for its page-in.
 TURN_SECONDS = 0.4
+# Past this many tokens a step is bound by arithmetic, and a guess costs as much as it could save.
+_MOST_TOKENS_WITH_GUESSES = 8
 
 
 class Costed(Protocol):
@@ -31,6 +34,7 @@ class Progress(Generic[M]):
     first_output: int  # the first position whose logits are still wanted
     computed: int = 0  # positions whose KV is stored
     kv_blocks: list[int] = field(default_factory=list)
+    guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
 
     @property
     def kv_bytes(self) -> int:
@@ -43,7 +47,7 @@ S = TypeVar("S", bound=Progress)  # type: ignore[type-arg]
 @dataclass(frozen=True, slots=True)
 class Work(Generic[S]):
     sequence: S
-    count: int  # tokens, from `computed` on
+    count: int  # tokens from `computed` on, and then guesses
     outputs: int
     generated: bool
     new_blocks: int
@@ -117,8 +121,21 @@ class Scheduler(Generic[S]):
             plan.work.append(work)
             tokens_left -= work.count
             slots_left -= work.count if work.generated else max(1, work.outputs)
+        used = costs.step_tokens - tokens_left
+        spare = min(tokens_left, slots_left, _MOST_TOKENS_WITH_GUESSES - used) // max(1, len(plan.work))
+        if spare > 0:
+            plan.work[:] = [_with_guesses(work, spare) for work in plan.work]
         plan.work.sort(key=lambda work: not work.generated)
         return plan
+
+
+def _with_guesses(work: Work[S], most: int) -> Work[S]:
+    """Guesses take no KV block of their own, so they never cause a pause or an eviction."""
+    sequence = work.sequence
+    if not (sequence.guesses and work.generated and work.outputs):
+        return work
+    count = min(most, len(sequence.guesses), -len(sequence.tokens) % KV_BLOCK_TOKENS)
+    return replace(work, count=work.count + count, outputs=work.outputs + count)
 
 
 def _next_work(sequence: S, tokens_left: int, slots_left: int) -> Work[S]:

@@ -170,3 +170,20 @@ def test_a_file_cut_short_under_the_kernels_is_survived(folder, tmp_path):
         )
         wait_until(lambda: len(events) == 2)
         assert "cut short" in str(events[1].error)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6])
+def test_guessing_saves_steps_and_changes_nothing(folder, backend, temperature):
+    # With two tokens to choose from, the text repeats itself often, but not always.
+    sampling = Sampling(temperature=temperature, seed=2, logit_bias={65: 30.0, 66: 30.0})
+    results = []
+    for speculate in (False, True):
+        with Engine(open_device(backend, 64 * MIB, None), [folder], speculate=speculate) as engine:
+            runner, steps = engine.catalog.find("a").runner, []
+            runner.begin = lambda step, begin=runner.begin, steps=steps: (steps.append(step), begin(step))
+            reply = Reply(engine, "a", PROMPT, max_tokens=90, sampling=sampling, top_logprobs=2)
+            reply.tokens()
+            results.append((reply.seen, len(steps)))
+    (plain, plain_steps), (guessed, guessed_steps) = results
+    assert guessed == plain
+    assert guessed_steps < plain_steps - 10
