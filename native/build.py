@@ -8,7 +8,15 @@ from cffi import FFI
 
 NATIVE = Path("native")
 # No contraction: a sum must round the same way in every loop that the compiler makes of it.
-FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS = [
+    "-O3",
+    "-fno-wrapv",
+    "-g0",
+    "-std=gnu11",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+]
 
 
 def make_builder(module: str = "nexamux._native", flags: Sequence[str] = (), root: Path = Path()) -> FFI:

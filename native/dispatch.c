@@ -59,6 +59,10 @@ void nx_dequantize(const nx_kernels *kernels, nx_type type, const uint8_t *rows,
         kernels->dequantize(type, rows + row * row_bytes, width, out + row * width);
 }
 
+void nx_read_through(const nx_kernels *kernels, nx_pool *pool, const uint8_t *data, size_t size) {
+    kernels->read_through(pool, data, size);
+}
+
 nx_weighing nx_weigh(const nx_kernels *kernels, const float *logits, int count, float sharpness, float *weights) {
     return kernels->weigh(logits, count, sharpness, weights);
 }

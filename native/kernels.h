@@ -21,6 +21,7 @@ struct nx_kernels {
     void (*select)(nx_pool *, const nx_step *, const nx_select *);
     size_t (*input_bytes)(nx_type, int width, int tokens, int generated);
     void (*dequantize)(nx_type, const uint8_t *row, int width, float *out);
+    void (*read_through)(nx_pool *, const uint8_t *data, size_t size);
     nx_weighing (*weigh)(const float *logits, int count, float sharpness, float *weights);
     double (*weight_above)(const float *weights, int count, float floor);
     int (*pick)(const float *weights, int count, float floor, double distance);

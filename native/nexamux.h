@@ -86,6 +86,8 @@ size_t nx_input_bytes(const nx_kernels *kernels, nx_type type, int width, int to
 void nx_run_ops(const nx_kernels *kernels, nx_pool *pool, const nx_step *step, const nx_op *ops, int count);
 void nx_dequantize(const nx_kernels *kernels, nx_type type, const uint8_t *rows, size_t row_bytes, int count,
                    int width, float *out);
+// Reads every byte, as fast as this machine can be made to.
+void nx_read_through(const nx_kernels *kernels, nx_pool *pool, const uint8_t *data, size_t size);
 
 // Sampling. A token's weight is exp((logit - largest) * sharpness).
 

@@ -56,20 +56,24 @@ static void add_and_wake(watched *word, uint32_t amount) {
     if (atomic_load(&word->sleepers)) wake_sleepers(&word->value);
 }
 
-static int claim(stretch *from, bool own) {
+// A claim takes a quarter of what is left, so claims are few at first and small at the end.
+static bool claim(stretch *from, bool own, uint32_t *first, uint32_t *count) {
     for (uint64_t seen = atomic_load(&from->next_and_end);;) {
         uint32_t next = seen >> 32, end = (uint32_t)seen;
-        if (next == end) return -1;
-        if (atomic_compare_exchange_weak(&from->next_and_end, &seen, own ? seen + (1ULL << 32) : seen - 1))
-            return own ? next : end - 1;
+        if (next == end) return false;
+        *count = (end - next + 3) / 4;
+        *first = own ? next : end - *count;
+        uint64_t rest = own ? seen + ((uint64_t)*count << 32) : seen - *count;
+        if (atomic_compare_exchange_weak(&from->next_and_end, &seen, rest)) return true;
     }
 }
 
 static void work(nx_pool *pool, int thread) {
-    uint32_t done = 0;
+    uint32_t done = 0, first, count;
     for (int distance = 0; distance < pool->threads; distance++) {
         stretch *from = &pool->stretches[(thread + distance) % pool->threads];
-        for (int item; (item = claim(from, distance == 0)) >= 0; done++) pool->run(pool->job, item);
+        for (; claim(from, distance == 0, &first, &count); done += count)
+            for (uint32_t item = first; item < first + count; item++) pool->run(pool->job, item);
     }
     if (done) add_and_wake(&pool->unfinished, -done);
 }

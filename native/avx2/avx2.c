@@ -4,8 +4,6 @@
 
 #define KERNELS avx2_kernels
 #define VECTOR_BYTES 32
-// Without this the compiler reorders the additions, and spills the products that wait for them.
-#define KEEP_IN_REGISTER(value) __asm__("" : "+x"(value))
 // The tiles fill the 16 registers.
 enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 5, WIDE_TILE_TOKENS = 4, BAND_COLUMNS = 1024, QUERY_ROWS = 3 };
 
@@ -49,9 +47,9 @@ INLINE int32_t largest_magnitude_bits(const float *values, int count) {
     return _mm_cvtsi128_si32((__m128i)one);
 }
 
-INLINE piece round_to_bytes(const float *sixteen, float factor) {
-    __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(load_floats(sixteen) * factor),
-                                        _mm256_cvtps_epi32(load_floats(sixteen + 8) * factor));
+INLINE piece round_to_bytes(const float *sixteen) {
+    __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(load_floats(sixteen)),
+                                        _mm256_cvtps_epi32(load_floats(sixteen + 8)));
     __m128i crossed = _mm_packs_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     return (piece)_mm_shuffle_epi32(crossed, _MM_SHUFFLE(3, 1, 2, 0));
 }
@@ -73,17 +71,32 @@ INLINE void transpose(ints rows[LANES]) {
     }
 }
 
-INLINE ints add_narrow(ints a, ints b) { return (ints)((pairs)a + (pairs)b); }
+// Written as C, these sums get reordered, and the products that wait for them spill out of the registers.
+#define ADD_IN_ORDER(instruction, a, b)                            \
+    __asm__(instruction " %2, %1, %0" : "=x"(a) : "x"(a), "x"(b)); \
+    return a
+
+INLINE ints add_narrow(ints a, ints b) { ADD_IN_ORDER("vpaddw", a, b); }
+INLINE ints add_wide(ints a, ints b) { ADD_IN_ORDER("vpaddd", a, b); }
+INLINE ints quarter_narrow(ints sums) { return (ints)((shorts)sums >> 2); }
 INLINE ints widen(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
-    return add_narrow(sums, (ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
-}
+INLINE ints products_narrow(bytes codes, bytes inputs) { return (ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs); }
 
 // The instruction wants one side unsigned, so the codes' signs move to the inputs, which are never -128.
-INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) {
-    __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)codes);
-    return sums + widen((ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), signed_inputs));
+INLINE ints products_wide(bytes codes, bytes inputs) {
+    bytes signed_inputs = (bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes);
+    return widen(products_narrow((bytes)_mm256_abs_epi8((__m256i)codes), signed_inputs));
+}
+
+INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) { return add_narrow(sums, products_narrow(codes, inputs)); }
+INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return add_wide(sums, products_wide(codes, inputs)); }
+
+INLINE floats sum_each(const floats v[LANES]) {
+    floats twos[4], fours[2];
+    EACH(i, 4) twos[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xcc) + _mm256_shuffle_ps(v[2 * i], v[2 * i + 1], 0x4e);
+    EACH(i, 2) fours[i] = _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0x88) + _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0xdd);
+    return _mm256_blend_ps(fours[0], fours[1], 0xf0) + _mm256_permute2f128_ps(fours[0], fours[1], 0x21);
 }
 
 #include "../kernels/all.h"

@@ -10,12 +10,9 @@ enum { WIDE_OFFSET = 128, PANEL_VECTORS = 4, TILE_TOKENS = 6, WIDE_TILE_TOKENS =
 #if defined(EMULATED_INTRINSICS)  // the tests' way to run this file on other processors
 #include EMULATED_INTRINSICS
 BEGIN_TARGET("avx2")
-#define KEEP_IN_REGISTER(value) (void)(value)
 #else
 #include <immintrin.h>
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-// Without this GCC copies each sum to another register and back around every multiply.
-#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))
 #endif
 
 #include "../kernels/vector.h"
@@ -52,8 +49,8 @@ INLINE int32_t largest_magnitude_bits(const float *values, int count) {
     return _mm512_reduce_max_epi32(largest);
 }
 
-INLINE piece round_to_bytes(const float *sixteen, float factor) {
-    return (piece)_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(load_floats(sixteen) * factor));
+INLINE piece round_to_bytes(const float *sixteen) {
+    return (piece)_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(load_floats(sixteen)));
 }
 
 // Zipping row i with row i + 8, four times over, moves every word to its transposed place.
@@ -70,13 +67,32 @@ INLINE void transpose(ints rows[LANES]) {
 }
 
 INLINE ints add_narrow(ints a, ints b) { return a + b; }
+INLINE ints quarter_narrow(ints sums) { return sums >> 2; }
 INLINE ints widen(ints sums) { return sums; }
 
 INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
+#if defined(EMULATED_INTRINSICS)
     return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+#else
+    // With the intrinsic, GCC copies each sum to another register and back.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "vm"(inputs));
+    return sums;
+#endif
 }
 
 INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return dot_narrow(sums, codes, inputs); }
+INLINE ints products_narrow(bytes codes, bytes inputs) { return dot_narrow((ints){0}, codes, inputs); }
+INLINE ints products_wide(bytes codes, bytes inputs) { return products_narrow(codes, inputs); }
+
+// Each round adds neighbouring lanes, and packs two vectors' sums into one.
+INLINE floats sum_each(const floats v[LANES]) {
+    const __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
+    floats sums[LANES];
+    EACH(i, LANES) sums[i] = v[i];
+    EACH(round, 4) EACH(i, 8 >> round)
+        sums[i] = _mm512_permutex2var_ps(sums[2 * i], even, sums[2 * i + 1]) + _mm512_permutex2var_ps(sums[2 * i], odd, sums[2 * i + 1]);
+    return sums[0];
+}
 
 #include "../kernels/all.h"
 END_TARGET

@@ -1,6 +1,7 @@
 // Compiles the shared loops on the including file's primitives, as the table named KERNELS.
 #pragma once
 #include "attention.h"
+#include "bandwidth.h"
 #include "linear.h"
 #include "sampling.h"
 
@@ -10,6 +11,7 @@ const nx_kernels KERNELS = {
     .select = run_select,
     .input_bytes = input_bytes,
     .dequantize = dequantize,
+    .read_through = read_through,
     .weigh = weigh,
     .weight_above = weight_above,
     .pick = pick,

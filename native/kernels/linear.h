@@ -6,7 +6,7 @@
 INLINE void dequantize_row(nx_type type, const uint8_t *row, int width, float *out) {
     const format f = format_of(type);
     EACH_SLICE(f, row, width, {
-        slice weights = UNPACK_SLICE(type, 0);
+        slice weights = UNPACK_SLICE(type, 0, false);
         if (f.kind == FLOAT) {
             memcpy(out + column, weights.planes, min(slice_columns(f), width - column) * sizeof(float));
         } else {
@@ -22,7 +22,7 @@ INLINE void dequantize_row(nx_type type, const uint8_t *row, int width, float *o
 typedef struct {
     void (*dequantize)(const uint8_t *, int, float *);
     void (*quantize)(const source_row *, uint8_t *, int, int);
-    void (*decode)(const nx_linear *, const nx_matrix *, int, int, const uint8_t *, int);
+    decode_kernel decode;
     prefill_kernels prefill;
 } type_kernels;
 
@@ -32,11 +32,12 @@ typedef struct {
         dequantize_row(NX_##T, row, width, out);                                                                 \
     }                                                                                                            \
     static void quantize_##T(const source_row *row, uint8_t *to, int prompt_tokens, int prompt_token) {          \
-        quantize_token(format_of(NX_##T), row, to, prompt_tokens, prompt_token);                                 \
+        if (prompt_tokens) quantize_for_prefill(format_of(NX_##T), row, to, prompt_tokens, prompt_token);        \
+        else quantize_for_decode(format_of(NX_##T), row, to);                                                    \
     }                                                                                                            \
-    static void decode_##T(const nx_linear *op, const nx_matrix *matrix, int first_row, int stop_row,            \
-                           const uint8_t *inputs, int tokens) {                                                  \
-        decode_rows(NX_##T, op, matrix, first_row, stop_row, inputs, tokens);                                    \
+    static void decode_##T(int tokens, const uint8_t *start, ptrdiff_t apart, int count, int width,              \
+                           const uint8_t *inputs, row_totals totals) {                                           \
+        decode_pairs(NX_##T, tokens, start, apart, count, width, inputs, totals);                                \
     }                                                                                                            \
     static void unpack_panel_##T(const uint8_t *weights, size_t row_bytes, int rows, int columns,                \
                                  panel_line *panel, int vector) {                                                \
@@ -55,12 +56,10 @@ static void dequantize(nx_type type, const uint8_t *row, int width, float *out) 
     kernels_by_type[type].dequantize(row, width, out);
 }
 
-enum { DECODE_ITEM_BYTES = 16384 };
-
 typedef struct {
     const nx_linear *op;
     const type_kernels *kernels;
-    int decode_tokens, prompt_tokens, tile_tokens, item_rows;
+    int decode_tokens, prompt_tokens, tile_tokens, item_rows, items[NX_MOST_MATRICES];
     size_t token_bytes;
     uint8_t *decode_inputs, *prompt_inputs;
 } linear_job;
@@ -82,12 +81,19 @@ static void quantize_item(const void *job, int item) {
 
 static void multiply_item(const void *job, int item) {
     const linear_job *j = job;
-    const nx_matrix *matrix = j->op->matrices;
-    while (item * j->item_rows >= matrix->rows) item -= divide_up(matrix++->rows, j->item_rows);
-    int row = item * j->item_rows;
-    if (j->decode_tokens)
-        j->kernels->decode(j->op, matrix, row, min(row + j->item_rows, matrix->rows), j->decode_inputs, j->decode_tokens);
-    if (j->prompt_tokens)
+    int index = 0;
+    while (item >= j->items[index]) item -= j->items[index++];
+    const nx_matrix *matrix = &j->op->matrices[index];
+    if (!j->prompt_tokens) {
+        decode(j->kernels->decode, j->op, matrix, item * DECODE_PAIRS, (j->items[index] + item) * DECODE_PAIRS,
+               j->decode_inputs, j->token_bytes, j->decode_tokens);
+        return;
+    }
+    // Beside prefill, decode takes the same rows, so that they are read from memory once.
+    const int first = item * j->item_rows, stop = min(first + j->item_rows, matrix->rows);
+    for (int row = first; j->decode_tokens && row < stop; row += 2 * DECODE_PAIRS)
+        decode(j->kernels->decode, j->op, matrix, row, row + DECODE_PAIRS, j->decode_inputs, j->token_bytes, j->decode_tokens);
+    for (int row = first; row < stop; row += PANEL_ROWS)
         prefill_rows(j->kernels->prefill, j->op, matrix, row, j->prompt_inputs, j->prompt_tokens,
                      matrix->out.data + j->decode_tokens * matrix->out.stride);
 }
@@ -104,10 +110,10 @@ static void run_linear(nx_pool *pool, const nx_step *step, const nx_linear *op) 
         .decode_inputs = step->workspace,
     };
     job.prompt_inputs = job.decode_inputs + job.decode_tokens * job.token_bytes;
-    // Sixteen results fill a cache line, so no two threads write to one.
-    job.item_rows = job.prompt_tokens ? PANEL_ROWS : 16 * max(1, DECODE_ITEM_BYTES / (16 * op->row_bytes));
+    job.item_rows = max(job.prompt_tokens ? PANEL_ROWS : 0, job.decode_tokens ? 2 * DECODE_PAIRS : 0);
+    if (!job.item_rows) return;
     int items = 0;
-    for (int i = 0; i < op->matrix_count; i++) items += divide_up(op->matrices[i].rows, job.item_rows);
+    for (int i = 0; i < op->matrix_count; i++) items += job.items[i] = divide_up(op->matrices[i].rows, job.item_rows);
     for_each_item(pool, quantize_item, &job, job.decode_tokens + divide_up(job.prompt_tokens, job.tile_tokens));
     for_each_item(pool, multiply_item, &job, items);
 }

@@ -21,7 +21,7 @@ INLINE void unpack_panel(nx_type type, const uint8_t *weights, size_t row_bytes,
         panel_line *lines = panel + groups_in(f, column) * lines_per_group(f);
         ints planes[MOST_PLANES][LANES];
         _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++) {
-            slice unpacked = UNPACK_SLICE(type, min(lane, rows - 1) * row_bytes);
+            slice unpacked = UNPACK_SLICE(type, min(lane, rows - 1) * row_bytes, false);
             EACH(k, f.planes) planes[k][lane] = (ints)unpacked.planes[k];
             if (f.kind != FLOAT) EACH(j, PIECES) {
                 panel_line *scales = lines + j * lines_per_group(f) + 4 * f.planes;
@@ -33,7 +33,11 @@ INLINE void unpack_panel(nx_type type, const uint8_t *weights, size_t row_bytes,
             ints square[LANES];
             EACH(i, LANES) square[i] = planes[k][i];
             transpose(square);
-            EACH(i, LANES) lines[i / 4 * lines_per_group(f) + 4 * k + i % 4][vector] = square[i];
+            EACH(i, LANES) {
+                // STRIDED planes go to their columns' own place, since neighbours share a scale best.
+                int group = groups_in(f, column) + i / 4, run = f.order == STRIDED ? run_of(f, group, k) : group * f.planes + k;
+                panel[run / f.planes * lines_per_group(f) + run % f.planes * 4 + i % 4][vector] = square[i];
+            }
         }
     });
 }
@@ -48,12 +52,9 @@ INLINE void multiply_tile_for(format f, int tokens, const panel_line *panel, con
         ints sums[TILE_TOKENS][PANEL_VECTORS];
         EACH(t, tokens) EACH(v, PANEL_VECTORS)
             sums[t][v] = splat_int(f.offset ? load_int(records + t * record + start_at) : 0);
-        _Pragma("GCC unroll 4") for (int line = 0; line < 4 * f.planes; line++) EACH(t, tokens) {
+        EACH(line, 4 * f.planes) EACH(t, tokens) {
             bytes inputs = (bytes)splat_int(load_int(records + t * record + 4 * line));
-            EACH(v, PANEL_VECTORS) {
-                sums[t][v] = dot(f, sums[t][v], (bytes)panel[line][v], inputs);
-                KEEP_IN_REGISTER(sums[t][v]);
-            }
+            EACH(v, PANEL_VECTORS) sums[t][v] = dot(f, sums[t][v], (bytes)panel[line][v], inputs);
         }
         const panel_line *scales = panel + 4 * f.planes;
         EACH(t, tokens) EACH(v, PANEL_VECTORS) {

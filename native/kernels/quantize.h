@@ -4,8 +4,9 @@
 // For prefill, a token is a record for each group: its planes, its scale and its start. The records
 // lie in the order they are read in: by band of columns, by tile of tokens, by group, by token.
 //
-// A sum begins at `start`, minus the offset times the inputs, which takes the offset out of the codes.
-// Types with a `least` have no offset, and `start` holds the float that multiplies `least`.
+// Each slice or record also has a `start`, which takes the offset out of the codes. For prefill it is
+// minus the offset times the inputs, the value that an integer sum begins at. For decode it is that times
+// the scale, as a float. Types with a `least` have no offset; theirs is the float that multiplies `least`.
 #pragma once
 #include "source.h"
 #include "unpack.h"
@@ -35,7 +36,7 @@ static size_t input_bytes(nx_type type, int width, int tokens, int generated) {
 
 typedef struct {
     bytes planes[MOST_PLANES];
-    float scale[PIECES];
+    floats scale;
     ints start;
 } input_slice;
 
@@ -50,22 +51,52 @@ INLINE void reorder_group(format f, piece planes[MOST_PLANES]) {
     memcpy(planes, dealt, sizeof dealt);
 }
 
-INLINE input_slice quantize_slice(format f, const float *span, int index) {
+INLINE float factor_for(float largest) { return largest > 1e-36f ? 127 / largest : 0; }
+
+// Scales a slice's groups to the range of int8, in place, and gives each lane's scale.
+INLINE floats scale_groups(format f, float *span, int index) {
+    float scales[PIECES];
+    EACH(j, PIECES) {
+        float values[16 * MOST_PLANES], *runs[MOST_PLANES];
+        EACH(k, f.planes) runs[k] = span + 16 * run_of(f, index * PIECES + j, k);
+        EACH(k, f.planes) EACH(v, 16 / LANES) store_floats(values + 16 * k + v * LANES, load_floats(runs[k] + v * LANES));
+        int32_t bits = largest_magnitude_bits(values, 16 * f.planes);
+        float largest = load_float(&bits), factor = factor_for(largest);
+        EACH(k, f.planes) EACH(v, 16 / LANES) store_floats(runs[k] + v * LANES, load_floats(runs[k] + v * LANES) * factor);
+        scales[j] = largest / 127;
+    }
+    return by_piece(scales);
+}
+
+// Decode of STRIDED types: a group is the columns of a block that fall in one lane of each 32.
+INLINE void scale_lanes(format f, float *span, float scales[SPAN / 16]) {
+    for (int start = 0; start < SPAN; start += f.block_weights) {
+        int32_t bits[32] = {0}, largest[8];
+        float factors[32];
+        for (int row = start; row < start + f.block_weights; row += 32)
+            for (int i = 0; i < 32; i++) bits[i] = max(bits[i], load_int(span + row + i) & INT32_MAX);
+        for (int i = 0; i < 8; i++) largest[i] = max(max(bits[4 * i], bits[4 * i + 1]), max(bits[4 * i + 2], bits[4 * i + 3]));
+        for (int i = 0; i < 8; i++) {
+            float factor = factor_for(load_float(largest + i));
+            EACH(j, 4) factors[4 * i + j] = factor;
+            EACH(half, f.block_weights / 128) scales[start / 16 + 8 * half + i] = load_float(largest + i) / 127;
+        }
+        for (int row = start; row < start + f.block_weights; row += 32)
+            for (int i = 0; i < 32; i++) span[row + i] *= factors[i];
+    }
+}
+
+INLINE input_slice quantize_slice(format f, float *span, int index, const float *lane_scales) {
     input_slice out = {0};
     if (f.kind == FLOAT) {
         EACH(k, 4) out.planes[k] = load_bytes(span + (4 * index + k) * LANES);
         return out;
     }
+    out.scale = f.order == STRIDED ? load_floats(lane_scales + index * LANES) : scale_groups(f, span, index);
     piece parts[MOST_PLANES][PIECES];
     EACH(j, PIECES) {
-        float values[16 * MOST_PLANES];
-        EACH(k, f.planes) for (int i = 0; i < 16; i += LANES)
-            store_floats(values + 16 * k + i, load_floats(span + 16 * run_of(f, index * PIECES + j, k) + i));
-        int32_t bits = largest_magnitude_bits(values, 16 * f.planes);
-        float largest = load_float(&bits), factor = largest > 1e-36f ? 127 / largest : 0;
-        out.scale[j] = largest / 127;
         piece planes[MOST_PLANES];
-        EACH(k, f.planes) planes[k] = round_to_bytes(values + 16 * k, factor);
+        EACH(k, f.planes) planes[k] = round_to_bytes(span + 16 * run_of(f, index * PIECES + j, k));
         if (f.order == DEALT || f.order == BITS) reorder_group(f, planes);
         EACH(k, f.planes) parts[k][j] = planes[k];
     }
@@ -74,15 +105,19 @@ INLINE input_slice quantize_slice(format f, const float *span, int index) {
         out.planes[k] = join(parts[k]);
         if (f.has_least || f.offset) out.start = dot(f, out.start, offset, -out.planes[k]);
     }
-    if (f.has_least) out.start = (ints)(sums_to_floats(f, out.start) * by_piece(out.scale));
+    if (f.has_least) out.start = (ints)(sums_to_floats(f, out.start) * out.scale);
     return out;
 }
 
-INLINE void write_slice(format f, const input_slice *input, uint8_t *to) {
+// Slices that share their scales share the first one's start.
+INLINE void write_slice(format f, const input_slice *input, int index, uint8_t *to) {
     EACH(k, f.planes) store_floats(to + k * VECTOR_BYTES, (floats)input->planes[k]);
     if (f.kind == FLOAT) return;
-    store_floats(to + f.planes * VECTOR_BYTES, by_piece(input->scale));
-    store_floats(to + (f.planes + 1) * VECTOR_BYTES, (floats)input->start);
+    store_floats(to + f.planes * VECTOR_BYTES, input->scale);
+    floats start = f.has_least ? (floats)input->start : sums_to_floats(f, input->start) * input->scale;
+    int later = index % slices_per_scale(f);
+    uint8_t *shared = to - later * slice_bytes(f) + (f.planes + 1) * VECTOR_BYTES;
+    store_floats(shared, later ? start + load_floats(shared) : start);
 }
 
 INLINE void write_records(format f, const input_slice *input, uint8_t *to) {
@@ -97,7 +132,7 @@ INLINE void write_records(format f, const input_slice *input, uint8_t *to) {
                     : f.kind == NARROW ? add_narrow(total, start)
                                        : total + start;
         }
-        memcpy(record + 16 * f.planes, &input->scale[j], 4);
+        memcpy(record + 16 * f.planes, (const float *)&input->scale + 4 * j, 4);
         memcpy(record + 16 * f.planes + 4, &total, 4);
     }
 }
@@ -107,21 +142,29 @@ static void read_span(const source_row *row, int column, float span[SPAN]) {
     for (int i = 0; i < SPAN; i += LANES) store_floats(span + i, read_row(&local, column + i));
 }
 
-// `prompt_tokens` is 0 for decode, where `to` is the token's own row.
-INLINE void quantize_token(format f, const source_row *row, uint8_t *to, int prompt_tokens, int prompt_token) {
+INLINE void quantize_for_decode(format f, const source_row *row, uint8_t *to) {
+    for (int column = 0; column < row->width; column += SPAN) {
+        _Alignas(64) float span[SPAN], lane_scales[SPAN / 16];
+        read_span(row, column, span);
+        if (f.order == STRIDED) scale_lanes(f, span, lane_scales);
+        for (int index = 0; index < slices_in(f, min(SPAN, row->width - column)); index++, to += slice_bytes(f)) {
+            input_slice input = quantize_slice(f, span, index, lane_scales);
+            write_slice(f, &input, index, to);
+        }
+    }
+}
+
+INLINE void quantize_for_prefill(format f, const source_row *row, uint8_t *inputs, int tokens, int token) {
+    if (f.order == STRIDED) f.order = PLAIN;  // the panel is put in order instead
     for (int column = 0; column < row->width; column += SPAN) {
         _Alignas(64) float span[SPAN];
         read_span(row, column, span);
-        int in_band = column % band_columns(f);
+        const int in_band = column % band_columns(f);
+        uint8_t *tile = inputs + tile_offset(f, row->width, tokens, column - in_band, token / tile_tokens(f));
         for (int index = 0; index < slices_in(f, min(SPAN, row->width - column)); index++) {
-            input_slice input = quantize_slice(f, span, index);
-            if (!prompt_tokens) {
-                write_slice(f, &input, to + (slices_in(f, column) + index) * slice_bytes(f));
-                continue;
-            }
-            size_t tile = tile_offset(f, row->width, prompt_tokens, column - in_band, prompt_token / tile_tokens(f));
-            int record = (groups_in(f, in_band) + index * PIECES) * tile_tokens(f) + prompt_token % tile_tokens(f);
-            write_records(f, &input, to + tile + record * record_bytes(f));
+            input_slice input = quantize_slice(f, span, index, NULL);
+            int record = (groups_in(f, in_band) + index * PIECES) * tile_tokens(f) + token % tile_tokens(f);
+            write_records(f, &input, tile + record * record_bytes(f));
         }
     }
 }

@@ -57,6 +57,8 @@ INLINE int slice_columns(format f) { return PIECES * group_columns(f); }
 INLINE int slices_in(format f, int columns) { return divide_up(columns, slice_columns(f)); }
 // A period is the fewest columns that are both whole blocks and whole slices.
 INLINE int period_columns(format f) { return max(f.block_weights, slice_columns(f)); }
+// Slices in a row that have the same scales.
+INLINE int slices_per_scale(format f) { return f.kind == NARROW && f.planes == 4 ? slices_in(f, period_columns(f)) : 1; }
 INLINE size_t bytes_for(format f, int columns) { return (size_t)(columns / f.block_weights) * f.block_bytes; }
 
 // The run of 16 columns that makes up a plane, before DEALT or BITS shuffle the group.
@@ -76,6 +78,7 @@ INLINE int column_of(format f, int group, int plane, int byte) {
 typedef struct {
     bytes planes[MOST_PLANES];
     float scale[PIECES], least[PIECES];
+    bool quadrupled[MOST_PLANES];  // codes left at four times their value, which saves a shift
 } slice;
 
 // Where a slice's groups lie: each one's block, and its number within that block.
@@ -111,23 +114,29 @@ INLINE piece piece_field(const uint8_t *from, int shift, uint8_t mask) {
     return (piece)((piece_pairs)load_piece(from) >> shift) & mask;
 }
 
+// Plane k takes the two bits, or the one, at `shift`.
+INLINE void take_field(bytes packed, int shift, uint8_t mask, bool may_quadruple, int k, slice *out) {
+    out->quadrupled[k] = may_quadruple && shift % 4 == 2;
+    out->planes[k] = out->quadrupled[k] ? field(packed, shift - 2, mask << 2) : field(packed, shift, mask);
+}
+
 // Q2_0 and PQ2_0: a half scale, then four consecutive 2-bit codes a byte, lowest first.
 // TQ2_0: 64 bytes whose four codes lie 32 columns apart, then the scale.
-INLINE void unpack_2_bit(const places *at, int codes_offset, int scale_offset, slice *out) {
+INLINE void unpack_2_bit(const places *at, int codes_offset, int scale_offset, bool may_quadruple, slice *out) {
     bytes packed = gather(at, codes_offset, 16);
-    EACH(k, 4) out->planes[k] = field(packed, 2 * k, 3);
+    EACH(k, 4) take_field(packed, 2 * k, 3, may_quadruple, k, out);
     scales_at(at, scale_offset, out);
 }
 
 // As TQ2_0 but highest code first, and with one scale for the whole matrix.
-INLINE void unpack_i2_s(const places *at, slice *out) {
+INLINE void unpack_i2_s(const places *at, bool may_quadruple, slice *out) {
     bytes packed = gather(at, 0, 16);
-    EACH(k, 4) out->planes[k] = field(packed, 6 - 2 * k, 3);
+    EACH(k, 4) take_field(packed, 6 - 2 * k, 3, may_quadruple, k, out);
     EACH(j, PIECES) out->scale[j] = 1;
 }
 
 // A half scale, then a bit a weight, lowest first. The code is twice the bit.
-INLINE void unpack_q1_0(const places *at, slice *out) {
+INLINE void unpack_q1_0(const places *at, bool may_quadruple, slice *out) {
     piece parts[PIECES];
     EACH(j, PIECES) {
         uint64_t bits = load_u64(at->block[j] + 2 + 8 * at->part[j]);
@@ -136,7 +145,7 @@ INLINE void unpack_q1_0(const places *at, slice *out) {
     typedef uint64_t longs __attribute__((vector_size(VECTOR_BYTES)));
     static const uint64_t nibble_shifts[] = {0, 4, 0, 4, 0, 4, 0, 4};
     bytes nibbles = (bytes)((longs)join(parts) >> (longs)load_bytes(nibble_shifts));
-    EACH(k, 4) out->planes[k] = k ? field(nibbles, k - 1, 2) : (nibbles + nibbles) & 2;
+    EACH(k, 4) take_field(k % 2 ? nibbles : nibbles + nibbles, k / 2 * 2, 2, may_quadruple, k, out);
     scales_at(at, 0, out);
 }
 
@@ -248,7 +257,7 @@ INLINE void unpack_floats(nx_type type, const uint8_t *from, int columns, slice 
 
 // Slice `index` of a period that has `columns` columns. A row's last period may be short: its last group
 // then stands in for the missing ones, whose inputs are zero, so nothing past the row is read.
-INLINE slice unpack(nx_type type, const uint8_t *period, int index, int columns) {
+INLINE slice unpack(nx_type type, const uint8_t *period, int index, int columns, bool may_quadruple) {
     format f = format_of(type);
     slice out = {0};
     if (f.kind == FLOAT) {
@@ -264,10 +273,10 @@ INLINE slice unpack(nx_type type, const uint8_t *period, int index, int columns)
     }
     switch (type) {
     case NX_Q2_0:
-    case NX_PQ2_0: unpack_2_bit(&at, 2, 0, &out); break;
-    case NX_TQ2_0: unpack_2_bit(&at, 0, 64, &out); break;
-    case NX_I2_S: unpack_i2_s(&at, &out); break;
-    case NX_Q1_0: unpack_q1_0(&at, &out); break;
+    case NX_PQ2_0: unpack_2_bit(&at, 2, 0, may_quadruple, &out); break;
+    case NX_TQ2_0: unpack_2_bit(&at, 0, 64, may_quadruple, &out); break;
+    case NX_I2_S: unpack_i2_s(&at, may_quadruple, &out); break;
+    case NX_Q1_0: unpack_q1_0(&at, may_quadruple, &out); break;
     case NX_TQ1_0: unpack_tq1_0(&at, &out); break;
     case NX_Q4_0: unpack_q4_0(&at, &out); break;
     case NX_Q5_0: unpack_q5_0(&at, &out); break;
@@ -281,7 +290,7 @@ INLINE slice unpack(nx_type type, const uint8_t *period, int index, int columns)
 }
 
 // Runs the statement for each slice of `count` columns from `start`, with the slice's first column in
-// `column` and the call that unpacks it as UNPACK_SLICE(type, byte offset of another row).
+// `column` and the call that unpacks it as UNPACK_SLICE.
 #define EACH_SLICE(f, start, count, ...)                                                          \
     do {                                                                                          \
         const uint8_t *period = (start);                                                          \
@@ -299,7 +308,13 @@ INLINE slice unpack(nx_type type, const uint8_t *period, int index, int columns)
             __VA_ARGS__;                                                                          \
         }                                                                                         \
     } while (0)
-#define UNPACK_SLICE(type, row_offset) unpack(type, period + (row_offset), slice_index, period_width)
+#define UNPACK_SLICE(type, row_offset, may_quadruple) \
+    unpack(type, period + (row_offset), slice_index, period_width, may_quadruple)
+
+INLINE ints products(format f, bytes codes, bytes inputs) {
+    if (f.kind == FLOAT) return (ints)((floats)codes * (floats)inputs);
+    return f.kind == NARROW ? products_narrow(codes, inputs) : products_wide(codes, inputs);
+}
 
 INLINE ints dot(format f, ints sums, bytes codes, bytes inputs) {
     if (f.kind == FLOAT) return (ints)multiply_add((floats)codes, (floats)inputs, (floats)sums);

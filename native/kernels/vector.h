@@ -26,22 +26,26 @@ typedef uint8_t piece __attribute__((vector_size(16)));
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE floats larger(floats a, floats b);
 INLINE float sum_of_lanes(floats v);
+INLINE floats sum_each(const floats v[LANES]);  // lane i is the sum of the lanes of v[i]
 INLINE float largest_lane(floats v);
 INLINE int32_t largest_magnitude_bits(const float *values, int count);  // as bits, NaN is the largest
 INLINE bool any_lane(ints mask);
 INLINE floats load_halves(const void *from);
 INLINE floats load_bfloats(const void *from);
 INLINE void store_halves(void *to, floats v);
-INLINE piece round_to_bytes(const float *sixteen, float factor);
+INLINE piece round_to_bytes(const float *sixteen);
 INLINE bytes join(const piece parts[PIECES]);
 INLINE floats by_piece(const float values[PIECES]);  // each value in its piece's four lanes
 INLINE void transpose(ints rows[LANES]);
 
-// Each lane gains the dot product of its four codes and its four signed inputs.
+// A lane's products are the dot product of its four codes and its four signed inputs; `dot` adds them to sums.
 // Narrow codes are 0 to 15, and their sums may be kept in any form until `widen`.
 // Wide codes are any int8, plus WIDE_OFFSET.
+INLINE ints products_narrow(bytes codes, bytes inputs);
+INLINE ints products_wide(bytes codes, bytes inputs);
 INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs);
 INLINE ints add_narrow(ints a, ints b);
+INLINE ints quarter_narrow(ints sums);
 INLINE ints widen(ints sums);
 INLINE ints dot_wide(ints sums, bytes codes, bytes inputs);
 

@@ -130,16 +130,18 @@ INLINE void unpack(Row *row, uint block, uint group, Weights *w) {
 // A byte holds four 2-bit codes, 32 columns apart. TQ2_0 has the first in its low bits, and ends in
 // a half scale. I2_S has the first in its high bits, and one scale for the whole matrix.
 #define ZERO_CODE 1
-#define COLUMN_OF(group, run, byte) ((group) / 2 * 128 + (group) % 2 * 16 + 32 * (run) + (byte))
 INLINE void unpack(Row *row, uint block, uint group, Weights *w) {
-    uint4 bytes = PIECE(group);
-#ifdef TYPE_TQ2_0
 #pragma unroll
-    for (uint run = 0; run < RUNS; run++) w->codes[run] = field(bytes, 2 * run, 2);
+    for (uint run = 0; run < RUNS; run++) {
+        uint shift = group % 2 * 4 + run / 2 * 2;
+#ifdef TYPE_I2_S
+        shift = 6 - shift;
+#endif
+        w->codes[run] = field(PIECE(group / 2 * 2 + run % 2), shift, 2);
+    }
+#ifdef TYPE_TQ2_0
     w->scale = EXTRA_HALF(0);
 #else
-#pragma unroll
-    for (uint run = 0; run < RUNS; run++) w->codes[run] = field(bytes, 6 - 2 * run, 2);
     w->scale = 1.0f;
 #endif
 }

@@ -1,7 +1,6 @@
 // Primitives in the compiler's own vector language, which becomes SSE2 or NEON.
 #define KERNELS portable_kernels
 #define VECTOR_BYTES 16
-#define KEEP_IN_REGISTER(value) (void)(value)
 enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 3, WIDE_TILE_TOKENS = 3, BAND_COLUMNS = 1024, QUERY_ROWS = 1 };
 
 #include "../kernels/vector.h"
@@ -45,10 +44,10 @@ INLINE void store_halves(void *to, floats v) {
     memcpy(to, halves, sizeof halves);
 }
 
-INLINE piece round_to_bytes(const float *sixteen, float factor) {
+INLINE piece round_to_bytes(const float *sixteen) {
     uint8_t rounded[16];
     for (int i = 0; i < 16; i++) {
-        float shifted = sixteen[i] * factor + 0x1.8p23f;  // leaves the nearest integer in the low bits
+        float shifted = sixteen[i] + 0x1.8p23f;  // leaves the nearest integer in the low bits
         rounded[i] = (uint8_t)load_int(&shifted);
     }
     return load_piece(rounded);
@@ -63,12 +62,19 @@ INLINE shorts even_bytes(bytes v) { return (shorts)((pairs)v << 8) >> 8; }
 INLINE shorts odd_bytes(bytes v) { return (shorts)v >> 8; }
 
 INLINE ints add_narrow(ints a, ints b) { return (ints)((pairs)a + (pairs)b); }
+INLINE ints quarter_narrow(ints sums) { return (ints)((shorts)sums >> 2); }
 INLINE ints widen(ints sums) { return ((ints)((words)sums << 16) >> 16) + (sums >> 16); }
 
-INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
-    return add_narrow(sums, (ints)(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs)));
+INLINE ints products_narrow(bytes codes, bytes inputs) {
+    return (ints)(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs));
 }
 
-INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return sums + widen(dot_narrow((ints){0}, codes, inputs)); }
+INLINE ints products_wide(bytes codes, bytes inputs) { return widen(products_narrow(codes, inputs)); }
+INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) { return add_narrow(sums, products_narrow(codes, inputs)); }
+INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return sums + products_wide(codes, inputs); }
+
+INLINE floats sum_each(const floats v[LANES]) {
+    return (floats){sum_of_lanes(v[0]), sum_of_lanes(v[1]), sum_of_lanes(v[2]), sum_of_lanes(v[3])};
+}
 
 #include "../kernels/all.h"

@@ -5,6 +5,7 @@ which moves a result far more than the kernel's own error. So inputs are nudged 
 boundaries, and the reference rounds to the very same values.
 """
 
+import itertools
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -81,16 +82,19 @@ def rms(x):
     return np.sqrt((x * x).mean(axis=-1, keepdims=True) + EPS)
 
 
-def int8_steps(kind, x):
+def int8_steps(kind, x, cpu_decode):
     """The scale of each value's group."""
     padded = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % SPAN))).reshape(len(x), -1, SPAN)
-    groups, steps = group_columns(kind), np.empty_like(padded)
+    groups, steps = group_columns(kind, cpu_decode), np.empty_like(padded)
     steps[..., groups] = padded[..., groups].max(axis=-1, keepdims=True) / 127
     return np.where(steps > 0, steps, 1).reshape(len(x), -1)[:, : x.shape[1]]
 
 
-def quantized(kind, x):
-    return x if group_columns(kind) is None else np.rint(x / int8_steps(kind, x)) * int8_steps(kind, x)
+def quantized(device, generated, kind, x):
+    if group_columns(kind) is None:
+        return x
+    steps = int8_steps(kind, x, generated and device.backend == "cpu")
+    return np.rint(x / steps) * steps
 
 
 def clear_of_ties(kinds, value, factors=1.0):
@@ -98,9 +102,10 @@ def clear_of_ties(kinds, value, factors=1.0):
     value = floats(value)
     while True:
         near = np.zeros(value.shape, bool)
-        for kind in kinds:
+        for kind, cpu_decode in itertools.product(kinds, (False, True)):
             if group_columns(kind) is not None:
-                near |= np.abs(value * factors / int8_steps(kind, value * factors) % 1 - 0.5) < 1e-3
+                steps = int8_steps(kind, value * factors, cpu_decode)
+                near |= np.abs(value * factors / steps % 1 - 0.5) < 1e-3
         if not near.any():
             return value
         value = floats(np.where(near, value * 0.99, value))
@@ -135,7 +140,7 @@ def test_matrix_product(device, write, rng, kind, generated):
         columns = odd_width(kind, about_columns)
         x = activations([kind], tokens, columns, rng)
         with one_matrix(device, write, kind, rows, columns, rng) as (model, weights):
-            assert_close(model.results(x, generated), quantized(kind, x) @ weights.T)
+            assert_close(model.results(x, generated), quantized(device, generated, kind, x) @ weights.T)
 
 
 @every_type
@@ -167,7 +172,9 @@ def test_zeros_and_extreme_magnitudes(device, write, rng, kind, generated):
     x[1, :SPAN] = 0
     x[4] = -3  # every code at its limit, where 16-bit sums would overflow
     with one_matrix(device, write, kind, 33, 512, rng) as (model, weights):
-        for actual, expected in zip(model.results(x, generated), quantized(kind, x) @ weights.T, strict=True):
+        for actual, expected in zip(
+            model.results(x, generated), quantized(device, generated, kind, x) @ weights.T, strict=True
+        ):
             assert_close(actual, expected)
 
 
@@ -236,7 +243,7 @@ def test_gates_and_norms(device, write, rng, kind, generated, normed, activation
     ]
     with loaded(device, program_of(ops, x, out), file) as model:
         actual = model.results(np.hstack([value, gate]), generated)
-    for row, expected in zip(actual, quantized(kind, source) @ weights.T, strict=True):
+    for row, expected in zip(actual, quantized(device, generated, kind, source) @ weights.T, strict=True):
         assert_close(row, expected)
 
 
@@ -268,8 +275,8 @@ def test_scale_bias_accumulation_and_first_column(device, write, rng, kind, gene
         Linear(Source(hidden), (Projection(t["added"], out, 3, t["scale"], t["bias"], accumulate=True),)),
         Linear(Source(hidden), (Projection(t["added"].row_range(9, 14), out, 61),)),
     ]
-    product = quantized(kind, x) @ weights.T
-    expected = quantized(kind, x) @ base_weights.T
+    product = quantized(device, generated, kind, x) @ weights.T
+    expected = quantized(device, generated, kind, x) @ base_weights.T
     expected[:, 3:44] += -1.75 * product + bias
     expected[:, 61:66] = product[:, 9:14]
     with loaded(device, program_of(ops, hidden, out), file) as model:
@@ -288,7 +295,10 @@ def test_matrices_that_share_a_source(device, write, rng, generated, names):
     hidden, out = Buffer("x", 512), Buffer("out", starts[-1])
     projections = (projection(file.tensors[f"m{i}"], out, first_column=starts[i]) for i in range(len(kinds)))
     op = Linear(Source(hidden, norm=Norm(file.tensors["norm"], EPS)), tuple(projections))
-    expected = [quantized(kind, x / rms(x) * weight) @ weights.T for (kind, _, _), weights in matrices]
+    expected = [
+        quantized(device, generated, kind, x / rms(x) * weight) @ weights.T
+        for (kind, _, _), weights in matrices
+    ]
     with loaded(device, program_of([op], hidden, out), file) as model:
         assert_close(model.results(x, generated), np.hstack(expected))
 
@@ -321,7 +331,7 @@ def test_outputs_are_alike_for_generated_and_prompt_tokens(device, write, rng, k
     program = program_of([Select(hidden, Norm(file.tensors["norm"], EPS), final)], hidden, logits, ranges)
     with loaded(device, program, file) as model:
         actual = model.results(x)
-        assert_close(actual, quantized(kind, x / rms(x) * weight) @ weights.T)
+        assert_close(actual, quantized(device, True, kind, x / rms(x) * weight) @ weights.T)
         np.testing.assert_array_equal(model.results(x, generated=True), actual)
         np.testing.assert_array_equal(model.step(Part("a", x, outputs=2)), actual[-2:])
 
@@ -339,7 +349,7 @@ def test_a_full_prefill_step(device, write, rng, kind):
         x = activations([kind], model.costs.step_tokens, 256, rng)
         parts = np.array_split(np.arange(len(x)), min(7, model.costs.step_outputs))
         actual = model.step(*(Part(i, x[rows], outputs=1) for i, rows in enumerate(parts)))
-    product = (quantized(kind, x) @ weights.T)[[rows[-1] for rows in parts]]
+    product = (quantized(device, False, kind, x) @ weights.T)[[rows[-1] for rows in parts]]
     assert_close(actual, product / rms(product))
 
 

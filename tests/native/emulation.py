@@ -27,6 +27,8 @@ def emulated_kernels(folder):
         # One table stands for all three, and nothing is unrolled, which keeps the build short.
         defines = [f"-D{isa}_kernels=avx512_kernels" for isa in ("portable", "avx2")]
         defines += [f'-DEMULATED_INTRINSICS="{HEADER}"', "-DUNROLLED="]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, *defines, *sources, "-lm", "-o", library], check=True)
+        subprocess.run(
+            [os.environ.get("CC", "cc"), *flags, *defines, *sources, "-lm", "-o", library], check=True
+        )
     table = ctypes.c_char.in_dll(ctypes.CDLL(str(library)), "avx512_kernels")
     return ffi.cast("nx_kernels *", ctypes.addressof(table))
