@@ -160,6 +160,11 @@ class Program:
         used = (buffer for unit in self.units for op in unit.ops for buffer in op.buffers())
         return tuple(dict.fromkeys((self.hidden, self.logits, *used)))
 
+    def bytes_read(self, context_tokens: int) -> int:
+        """By a decode step: every weight, and the KV so far."""
+        weights = sum(tensor.nbytes for unit in self.units for tensor in unit.tensors())
+        return weights + self.layers * self.kv_layer_bytes * context_tokens // KV_BLOCK_TOKENS
+
     @property
     def kv_layer_bytes(self) -> int:
         """One layer's part of a KV block: float16 keys and values."""

@@ -10,6 +10,8 @@ COMMANDS = {
     "chat": "Talk to a model.",
     "pull": "Download a model from Hugging Face: a GGUF as it is, safetensors converted.",
     "demo": "Watch three small models share a budget. Needs no daemon.",
+    "bench": "Time a model file. Needs no daemon.",
+    "perplexity": "Score a text with a model file. Needs no daemon.",
 }
 
 app = App(

@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 
 from rich.console import Console
@@ -20,7 +19,7 @@ from nexamux.cli.status_view import (
 from nexamux.cli.terminal import log_to_stderr, printable
 from nexamux.engine.engine import Engine
 from nexamux.engine.model import Model
-from nexamux.engine.request import Event, Failed, Finished, Request, Sampling, Token
+from nexamux.engine.request import Request, Sampling, Token
 from nexamux.sizes import MIB, format_bytes
 from nexamux.status import Status
 from nexamux.text.tokenizer import load_tokenizer
@@ -84,12 +83,5 @@ def _turn(engine: Engine, model: Model) -> list[Text]:
 
 
 def _generate(engine: Engine, model: Model, prompt: list[int]) -> list[int]:
-    events: SimpleQueue[Event] = SimpleQueue()
-    engine.submit(model, Request(prompt, Sampling(seed=0), max_tokens=_TOKENS, ignore_eos=True), events.put)
-    tokens = []
-    while not isinstance(event := events.get(), Finished):
-        if isinstance(event, Failed):
-            raise event.error
-        if isinstance(event, Token):
-            tokens.append(event.id)
-    return tokens
+    request = Request(prompt, Sampling(seed=0), max_tokens=_TOKENS, ignore_eos=True)
+    return [event.id for event in engine.complete(model, request) if isinstance(event, Token)]

@@ -32,7 +32,7 @@ async def _serve(settings: Settings, paths: Sequence[Path], listener: socket.soc
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     access = Access(settings.api_key, [settings.host, *settings.allow_host], settings.allow_origin)
     device = open_device(settings.backend, settings.budget, settings.threads)
-    with Engine(device, paths, settings.context) as engine:
+    with Engine(device, paths, settings.context, settings.speculate) as engine:
         _log_start(engine.status(), paths)
         server = await start_server(engine, access, listener)
         # What is loaded by now lives for ever, and a collection that walked it would pause every stream.

@@ -34,7 +34,7 @@ def _check_origin(_: object, origin: str) -> None:
 
 _NO_DEFAULT = Parameter(show_default=False)
 _Origin = Annotated[str, Parameter(validator=_check_origin)]
-_Positive = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
+Positive = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
 
 @Parameter(name="*", negative=())
@@ -50,14 +50,17 @@ class Settings:
     """Cap on weights, KV and scratch together, such as 512MiB, 4GB or 80%.
     By default 85% of free VRAM or, on the CPU, 40% of available RAM."""
 
-    context: _Positive = None
+    context: Positive | None = None
     """Most tokens that a sequence may hold. By default the model's own, lowered to what the budget holds."""
 
     backend: defaults.Backend = "auto"
     """`auto` takes a GPU if there is one, else the CPU. `opencl` takes any OpenCL device, or fails."""
 
-    threads: _Positive = None
+    threads: Positive | None = None
     """CPU workers. By default one for each physical core."""
+
+    speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
+    """Guess tokens from earlier text and verify them in one step. The output is the same either way."""
 
     host: str = defaults.HOST
     """Address to listen on. Any but loopback needs an API key."""
@@ -120,7 +123,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             advice = f"did you mean {meant[0]}?" if meant else f"the settings are {', '.join(known)}."
             raise NexaMuxError(f"{key} in {path} is not a setting; {advice}")
         values = value if isinstance(value, list) else [value]
-        if not all(type(item) in (str, int, float) for item in values):
+        if not all(type(item) in (str, int, float) or name == "speculate" for item in values):
             raise NexaMuxError(f"{key} in {path} must be a string or a number, or a list of them.")
         # As text, so that a value is checked exactly as its flag is. Paths start from the file's folder.
         texts = [str(path.parent / Path(str(v)).expanduser() if name == "models" else v) for v in values]

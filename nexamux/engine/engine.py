@@ -24,7 +24,9 @@ _STOPPING = "The daemon is shutting down."
 
 
 class Engine:
-    def __init__(self, device: Device, paths: Sequence[Path], context: int | None = None, speculate: bool = True) -> None:
+    def __init__(
+        self, device: Device, paths: Sequence[Path], context: int | None = None, speculate: bool = True
+    ) -> None:
         self._speculate = speculate
         self._device = device
         self._pager = Pager(device)

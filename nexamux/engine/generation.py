@@ -14,7 +14,9 @@ from nexamux.text.tokenizer import load_tokenizer
 
 
 class Generation(Progress[Model]):
-    def __init__(self, model: Model, request: Request, emit: Callable[[Event], None], speculate: bool) -> None:
+    def __init__(
+        self, model: Model, request: Request, emit: Callable[[Event], None], speculate: bool
+    ) -> None:
         length = len(request.prompt)
         super().__init__(model, list(request.prompt), length, 0 if request.score_prompt else length - 1)
         self.over = False

@@ -1,0 +1,91 @@
+"""What the benchmarks share: models, a timed HTTP client, and the table of figures against targets."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from cpuinfo import get_cpu_info
+from platformdirs import user_cache_path
+
+from benchmarks.make_model import make_model
+from nexamux.backends.cpu.bandwidth import read_passes
+from nexamux.backends.cpu.kernels import best_isa
+from nexamux.backends.select import open_device
+from nexamux.models import load_model
+from nexamux.weights.file import ModelFile
+from tests.daemon import Daemon
+
+
+def cached_model(spec: str) -> Path:
+    """`spec` is a GGUF file, `smol:TYPE`, `lift:TYPE`, or `SHAPE:TYPE[:SEED]` for random weights."""
+    if Path(spec).is_file():
+        return Path(spec)
+    kind, type_name, *seed = spec.split(":")
+    path = user_cache_path("nexamux-benchmarks", ensure_exists=True) / f"{spec.replace(':', '-')}.gguf"
+    if not path.exists():
+        if kind in ("smol", "lift"):
+            make_model(kind, type_name, path)
+        else:
+            make_model("noise", type_name, path, kind, int(seed[0]) if seed else 0)
+    return path
+
+
+def read_rates(path: Path, threads: int) -> list[float]:
+    """Bytes a second of a few bare passes over the file, on pinned threads."""
+    with closing(ModelFile(path)) as file, closing(open_device("cpu", 1 << 20, threads)) as device:
+        with ThreadPoolExecutor(1, initializer=device.adopt_thread) as leader:
+            return leader.submit(read_passes, device, load_model(file).program, file).result()
+
+
+def random_prompt(length: int) -> list[int]:
+    """Never the same twice, so nothing is cached. Every model here has these tokens."""
+    return random.choices(range(100, 49_000), k=length)
+
+
+@dataclass(frozen=True)
+class Timing:
+    started: float
+    arrivals: list[float]  # of each chunk of text
+    tokens: int
+    text: str
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.started
+
+    @property
+    def decode_rate(self) -> float:
+        return (self.tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
+
+
+def timed_completion(
+    daemon: Daemon, model: Path, prompt: list[int] | str, tokens: int, **options: object
+) -> Timing:
+    """Streams a completion. Nothing is parsed until it ends, since this process shares the cores."""
+    body = {"model": model.stem, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, **options}
+    with closing(daemon.connect()) as connection:
+        started = time.perf_counter()
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(response.read().decode())
+        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+    *chunks, last = [json.loads(line[6:]) for _, line in lines]
+    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    return Timing(started, [at for at, _ in lines[:-1]], last["usage"]["completion_tokens"], text)
+
+
+class Table:
+    def __init__(self, threads: int) -> None:
+        self.missed = 0
+        print(f"{get_cpu_info().get('brand_raw')}, {best_isa()}, {threads} threads\n")
+        print("| Work | Measured | Target | |\n|---|---|---|---|")
+
+    def row(self, work: str, measured: str, target: str, met: bool) -> None:
+        self.missed += not met
+        print(f"| {work} | {measured} | {target} | {'met' if met else 'missed'} |", flush=True)
