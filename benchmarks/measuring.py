@@ -19,6 +19,9 @@ from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
 from tests.daemon import Daemon
 
+# Random weights may settle on a token that has no text, and so sends no chunk to time.
+PLAIN_TOKEN = 1000
+
 
 def cached_model(spec: str) -> Path:
     """`spec` is a GGUF file, `smol:TYPE`, `lift:TYPE`, or `SHAPE:TYPE[:SEED]` for random weights."""
@@ -34,11 +37,11 @@ def cached_model(spec: str) -> Path:
     return path
 
 
-def read_rates(path: Path, threads: int) -> list[float]:
-    """Bytes a second of a few bare passes over the file, on pinned threads."""
+def read_rates(path: Path, threads: int, passes: int = 7) -> list[float]:
+    """Bytes a second of some bare passes over the file, on pinned threads."""
     with closing(ModelFile(path)) as file, closing(open_device("cpu", 1 << 20, threads)) as device:
         with ThreadPoolExecutor(1, initializer=device.adopt_thread) as leader:
-            return leader.submit(read_passes, device, load_model(file).program, file).result()
+            return leader.submit(read_passes, device, load_model(file).program, file, passes).result()
 
 
 def random_prompt(length: int) -> list[int]:
@@ -68,6 +71,8 @@ def timed_completion(
     """Streams a completion. Nothing is parsed until it ends, since this process shares the cores."""
     body = {"model": model.stem, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}, **options}
+    if not (options or isinstance(prompt, str)):
+        body["logit_bias"] = {PLAIN_TOKEN: 100}
     with closing(daemon.connect()) as connection:
         started = time.perf_counter()
         connection.request("POST", "/v1/completions", json.dumps(body))

@@ -93,7 +93,12 @@ def compare(spec: str, options: argparse.Namespace, table: Table) -> None:
                     share = us * program.bytes_read(length + decoded // 2) / median(limits)
                     measured += f", {share:.0%} of {median(limits) / 1e9:.0f} GB/s"
                     met |= share >= (target.share_of_bandwidth or float("inf"))
-                table.row(f"{spec} {'decode after' if decode else 'prefill of'} {length}", measured, str(target), met)
+                table.row(
+                    f"{spec} {'decode after' if decode else 'prefill of'} {length}",
+                    measured,
+                    str(target),
+                    met,
+                )
 
 
 def main() -> None:
@@ -102,7 +107,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(physical_cores()))
     parser.add_argument("--prompts", type=int, nargs="*", default=[512], help="prompt lengths besides 32")
-    parser.add_argument("--long", action="store_true", help=f"also a prompt of {LONG} tokens, and decode after it")
+    parser.add_argument(
+        "--long", action="store_true", help=f"also a prompt of {LONG} tokens, and decode after it"
+    )
     parser.add_argument("--floor", action="store_true", help="hold every row to 2x instead of its own target")
     options = parser.parse_args()
     table = Table(options.threads)

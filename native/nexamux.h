@@ -52,7 +52,7 @@ typedef struct {
     size_t kv_offset;  // bytes into each KV block
 } nx_attention;
 
-typedef struct { nx_source source; nx_buffer out; } nx_select;
+typedef struct { nx_source source; bool per_output; nx_buffer out; } nx_select;
 
 typedef enum { NX_LINEAR, NX_ATTENTION, NX_SELECT } nx_op_kind;
 

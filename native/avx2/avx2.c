@@ -5,7 +5,7 @@
 #define KERNELS avx2_kernels
 #define VECTOR_BYTES 32
 // The tiles fill the 16 registers.
-enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 5, WIDE_TILE_TOKENS = 4, BAND_COLUMNS = 1024, QUERY_ROWS = 3 };
+enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 5, WIDE_TILE_TOKENS = 4, BAND_COLUMNS = 2048, QUERY_ROWS = 3 };
 
 #include <immintrin.h>
 BEGIN_TARGET("avx2,fma,f16c")

@@ -51,7 +51,8 @@ typedef struct { const nx_step *step; const nx_select *op; } select_job;
 
 static void select_row(const void *job, int output) {
     const select_job *j = job;
-    evaluate(&j->op->source, j->step->output_rows[output], j->op->out.data + output * j->op->out.stride);
+    int row = j->op->per_output ? output : j->step->output_rows[output];
+    evaluate(&j->op->source, row, j->op->out.data + output * j->op->out.stride);
 }
 
 static void run_select(nx_pool *pool, const nx_step *step, const nx_select *op) {

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+_MADV_POPULATE_WRITE = 23
 
 
 def physical_cores(root: Path = ROOT) -> list[int]:
@@ -44,7 +45,12 @@ def pin_thread(cpu: int) -> None:
 
 
 def anonymous_memory(size: int, populate: bool = False) -> mmap.mmap:
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (mmap.MAP_POPULATE if populate else 0))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if populate:
+        with suppress(OSError):  # older kernels refuse these, and fault the pages in on first use
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_POPULATE_WRITE)
+    return memory
 
 
 def release_from(memory: mmap.mmap, start: int) -> None:

@@ -100,14 +100,17 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class Select:
-    """out[i] = norm(value[step.output_rows[i]]): from here on, only wanted rows are computed."""
+    """out[i] = norm(value[step.output_rows[i]]): from here on, only wanted rows are computed.
+
+    A `per_output` value has no other rows, and is only normed.
+    """
 
     value: Buffer
-    norm: Norm
+    norm: Norm | None
     out: Buffer
 
     def tensors(self) -> list[Tensor]:
-        return [self.norm.weight]
+        return _norm_weights(self.norm)
 
     def buffers(self) -> list[Buffer]:
         return [self.value, self.out]

@@ -7,10 +7,10 @@ from nexamux.models import llama
 from nexamux.models.recorder import Architecture, Recorder
 
 
-def layer(r: Recorder, x: Buffer, activation: Activation) -> None:
+def layer(r: Recorder, x: Buffer, activation: Activation) -> Buffer:
     attended = r.attention(*llama.queries_keys_values(r, x))
-    r.add_matmul(x, r.rms_norm(attended, "attn_sub_norm"), "attn_output")
-    r.add_matmul(x, r.rms_norm(llama.gated(r, x, activation), "ffn_sub_norm"), "ffn_down")
+    x = r.add_matmul(x, r.rms_norm(attended, "attn_sub_norm"), "attn_output")
+    return r.add_matmul(x, r.rms_norm(llama.gated(r, x, activation), "ffn_sub_norm"), "ffn_down")
 
 
 BITNET = Architecture(partial(layer, activation=Activation.SILU))

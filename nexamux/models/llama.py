@@ -17,9 +17,9 @@ def gated(r: Recorder, x: Buffer, activation: Activation = Activation.SILU) -> S
     return r.glu(r.matmul(h, "ffn_gate", r.config.ffn), r.matmul(h, "ffn_up", r.config.ffn), activation)
 
 
-def layer(r: Recorder, x: Buffer) -> None:
-    r.add_matmul(x, r.attention(*queries_keys_values(r, x)), "attn_output")
-    r.add_matmul(x, gated(r, x), "ffn_down")
+def layer(r: Recorder, x: Buffer) -> Buffer:
+    x = r.add_matmul(x, r.attention(*queries_keys_values(r, x)), "attn_output")
+    return r.add_matmul(x, gated(r, x), "ffn_down")
 
 
 LLAMA = Architecture(layer, interleaved_rope=True)

@@ -5,10 +5,10 @@ from nexamux.models import llama
 from nexamux.models.recorder import Architecture, Recorder
 
 
-def qwen3_layer(r: Recorder, x: Buffer) -> None:
+def qwen3_layer(r: Recorder, x: Buffer) -> Buffer:
     q, k, v = llama.queries_keys_values(r, x)
-    r.add_matmul(x, r.attention(q, k, v, head_norms=("attn_q_norm", "attn_k_norm")), "attn_output")
-    r.add_matmul(x, llama.gated(r, x), "ffn_down")
+    x = r.add_matmul(x, r.attention(q, k, v, head_norms=("attn_q_norm", "attn_k_norm")), "attn_output")
+    return r.add_matmul(x, llama.gated(r, x), "ffn_down")
 
 
 QWEN2 = Architecture(llama.layer)

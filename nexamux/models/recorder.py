@@ -21,7 +21,7 @@ from nexamux.errors import ModelError
 from nexamux.models.config import Config
 from nexamux.weights.tensor import Tensor, TensorType
 
-Layer = Callable[["Recorder", Buffer], None]
+Layer = Callable[["Recorder", Buffer], Buffer]
 
 _OUTPUT_ROW_STEP = 64
 
@@ -49,19 +49,26 @@ class Recorder:
         return Source(value, gate, activation)
 
     def matmul(self, x: Buffer | Source, name: str, width: int) -> Buffer:
-        out = Buffer(name, width)
-        self._project(_source(x), name, out, accumulate=False)
+        source = _source(x)
+        out = Buffer(name, width, source.value.per_output)
+        self._project(source, name, out, accumulate=False)
         return out
 
-    def add_matmul(self, total: Buffer, x: Buffer | Source, name: str) -> None:
-        self._project(_source(x), name, total, accumulate=True)
+    def add_matmul(self, total: Buffer, x: Buffer | Source, name: str) -> Buffer:
+        """total + matmul(x), which takes the place of `total`."""
+        source = _source(x)
+        if source.value.per_output and not total.per_output:
+            total = self._select(total)
+        self._project(source, name, total, accumulate=True)
+        return total
 
     def attention(self, q: Buffer, k: Buffer, v: Buffer, head_norms: tuple[str, str] | None = None) -> Buffer:
         """RoPE, then causal attention. `head_norms` name the RMS norms of each q and k head before it."""
         norms = [self._norm(self._in_layer(name), self.config.head_size) for name in head_norms or ()]
         out = Buffer("attention", q.width)
         self._ops.append(Attention(q, k, v, out, self._layer, *norms))
-        return out
+        # Past the last attention no token is seen by another, so only those with outputs go on.
+        return self._select(out) if self._layer == self.config.layers - 1 else out
 
     def embedding(self) -> Tensor:
         name = "token_embd.weight"
@@ -79,9 +86,9 @@ class Recorder:
         units: list[Unit] = []
         for self._layer in range(config.layers):
             self._ops = []
-            layer(self, hidden)
+            x = layer(self, hidden)
             if self._layer == config.layers - 1:
-                self._ops.append(Select(hidden, self._norm("output_norm", config.hidden), final))
+                self._ops.append(Select(x, self._norm("output_norm", config.hidden), final))
             units.append(Unit(f"layer {self._layer}", tuple(self._ops)))
 
         head = self._projection(
@@ -92,6 +99,10 @@ class Recorder:
         if self._unused:
             raise ModelError(f"Its architecture has no use for the tensor {next(iter(self._unused))!r}.")
         return Program(tuple(units), config.layers, hidden, logits, config.head_size, config.kv_heads, rope)
+
+    def _select(self, x: Buffer) -> Buffer:
+        self._ops.append(Select(x, None, out := replace(x, per_output=True)))
+        return out
 
     def _project(self, source: Source, name: str, out: Buffer, accumulate: bool) -> None:
         name = self._in_layer(name)

@@ -152,7 +152,7 @@ def test_a_steady_step_binds_nothing_and_waits_once(open_device, tiny, monkeypat
         count(cl.Event, "wait")
         model.step(Part("a", HIDDEN[:1], generated=True))
     output_units = len(program.units) - program.layers
-    assert calls == {"enqueue_nd_range_kernel": 10 * program.layers + 1 + 2 * output_units, "enqueue_copy": 1}
+    assert calls == {"enqueue_nd_range_kernel": 10 * program.layers + 3 + 2 * output_units, "enqueue_copy": 1}
 
 
 def test_a_file_cut_short_is_an_error_that_loses_no_pages(open_device, tiny):

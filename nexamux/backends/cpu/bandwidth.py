@@ -9,14 +9,12 @@ from nexamux.backends.cpu.mapping import Mapping
 from nexamux.backends.program import Program
 from nexamux.weights.file import ModelFile
 
-_PASSES = 7
 
-
-def read_passes(device: CPUDevice, program: Program, file: ModelFile) -> list[float]:
-    """Bytes a second in each of a few passes over the file. Call it while the device is idle."""
+def read_passes(device: CPUDevice, program: Program, file: ModelFile, passes: int = 7) -> list[float]:
+    """Bytes a second in each of some passes over the file. Call it while the device is idle."""
     rates = []
     with closing(Mapping(program, file)) as mapping:
-        for _ in range(1 + _PASSES):  # the first one faults the pages in
+        for _ in range(1 + passes):  # the first one faults the pages in
             started = time.perf_counter()
             lib.nx_read_through(device.kernels, device.pool.handle, mapping.start, file.size)
             rates.append(file.size / (time.perf_counter() - started))

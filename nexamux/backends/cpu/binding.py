@@ -30,7 +30,8 @@ class Binding:
                 yield {"kind": lib.NX_ATTENTION, "attention": self._attention(op)}
             case Select():
                 source = self._source(Source(op.value, norm=op.norm))
-                yield {"kind": lib.NX_SELECT, "select": {"source": source, "out": self._buffer(op.out)}}
+                fields = {"source": source, "per_output": op.value.per_output, "out": self._buffer(op.out)}
+                yield {"kind": lib.NX_SELECT, "select": fields}
 
     def _linears(self, op: Linear) -> Iterator[Fields]:
         """The input is laid out to suit the weights, so each type needs an op of its own."""

@@ -127,7 +127,7 @@ class UnitBinder:
 
     def _select(self, op: Select) -> Launch:
         value, out = (_ULONG.pack(self._offset(buffer)) for buffer in (op.value, op.out))
-        arguments = (value, out, _UINT.pack(op.value.width), self._norm(op.norm))
+        arguments = (value, out, *map(_UINT.pack, (op.value.width, op.value.per_output)), self._norm(op.norm))
         return self._bind(self.kernels.shared("select_rows"), 1, Rows.OUTPUTS, *arguments)
 
     def _bind(self, kernel: cl.Kernel, work_groups: int, rows: Rows, *arguments: bytes) -> Launch:
