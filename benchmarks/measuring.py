@@ -3,8 +3,9 @@
 import json
 import random
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from platformdirs import user_cache_path
 
 from benchmarks.make_model import make_model
 from nexamux.backends.cpu.bandwidth import read_passes
+from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.select import open_device
 from nexamux.models import load_model
@@ -37,11 +39,20 @@ def cached_model(spec: str) -> Path:
     return path
 
 
+@contextmanager
+def pinned_cpu(threads: int | None = None) -> Iterator[tuple[CPUDevice, ThreadPoolExecutor]]:
+    """A CPU device in this process, and the pinned thread to drive it from."""
+    with (
+        closing(open_device("cpu", 8 << 30, threads)) as device,
+        ThreadPoolExecutor(1, initializer=device.adopt_thread) as leader,
+    ):
+        yield device, leader
+
+
 def read_rates(path: Path, threads: int, passes: int = 7) -> list[float]:
     """Bytes a second of some bare passes over the file, on pinned threads."""
-    with closing(ModelFile(path)) as file, closing(open_device("cpu", 1 << 20, threads)) as device:
-        with ThreadPoolExecutor(1, initializer=device.adopt_thread) as leader:
-            return leader.submit(read_passes, device, load_model(file).program, file, passes).result()
+    with closing(ModelFile(path)) as file, pinned_cpu(threads) as (device, leader):
+        return leader.submit(read_passes, device, load_model(file).program, file, passes).result()
 
 
 def random_prompt(length: int) -> list[int]:

@@ -12,17 +12,15 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import mean, median, stdev
 
 import numpy as np
 
-from benchmarks.measuring import Table, cached_model, random_prompt, read_rates, timed_completion
+from benchmarks.measuring import Table, cached_model, pinned_cpu, random_prompt, read_rates, timed_completion
 from nexamux.backends.device import Run, Step
 from nexamux.backends.linux import physical_cores
-from nexamux.backends.select import open_device
 from nexamux.engine.model import Model
 from nexamux.memory.pager import Pager
 from tests.daemon import Daemon, running_daemon
@@ -69,10 +67,7 @@ def eight_streams(daemon: Daemon, path: Path) -> float:
 
 def overhead(daemon: Daemon, path: Path) -> float:
     """The share of a streamed, top-p step that is not the kernels, timed bare in this process."""
-    with (
-        closing(open_device("cpu", 8 << 30, None)) as device,
-        ThreadPoolExecutor(1, "", device.adopt_thread) as leader,
-    ):
+    with pinned_cpu() as (device, leader):
         model, pager = Model(path, device, None), Pager(device)
         pager.select(model, busy=())
         step = Step([Run(4 + TOKENS // 2, 1, [pager.new_kv_block()], True, 1)], model.embedding.rows([100]))

@@ -13,6 +13,10 @@ class DeviceError(NexaMuxError):
     """A device is missing or has failed."""
 
 
+class BusyError(NexaMuxError):
+    """The queue is full; the same request may succeed later."""
+
+
 class RequestError(NexaMuxError):
     """The caller asked for something that can't be done; `field` is the part at fault."""
 

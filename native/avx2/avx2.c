@@ -4,6 +4,7 @@
 
 #define KERNELS avx2_kernels
 #define VECTOR_BYTES 32
+enum { PREFETCH_BYTES = 1536 };
 // The tiles fill the 16 registers.
 enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 5, WIDE_TILE_TOKENS = 4, BAND_COLUMNS = 2048, QUERY_ROWS = 3 };
 
@@ -17,6 +18,7 @@ INLINE bool any_lane(ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps((__m128i)load_piece(from)); }
 INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm256_cvtepu16_epi32((__m128i)load_piece(from)) << 16); }
 INLINE void store_halves(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE bytes load_once(const void *from) { return load_bytes(from); }
 INLINE bytes join(const piece parts[PIECES]) { return (bytes)_mm256_set_m128i((__m128i)parts[1], (__m128i)parts[0]); }
 
 INLINE floats by_piece(const float values[PIECES]) {

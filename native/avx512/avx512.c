@@ -4,6 +4,7 @@
 
 #define KERNELS avx512_kernels
 #define VECTOR_BYTES 64
+enum { PREFETCH_BYTES = 2048 };
 // The tiles fill the 32 registers.
 enum { WIDE_OFFSET = 128, PANEL_VECTORS = 4, TILE_TOKENS = 6, WIDE_TILE_TOKENS = 6, BAND_COLUMNS = 512, QUERY_ROWS = 8 };
 
@@ -25,6 +26,15 @@ INLINE bool any_lane(ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
 INLINE void store_halves(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Left alone, GCC has each instruction that uses the vector read it again.
+INLINE bytes load_once(const void *from) {
+    bytes loaded = load_bytes(from);
+#if !defined(EMULATED_INTRINSICS)
+    __asm__("" : "+v"(loaded));
+#endif
+    return loaded;
+}
 
 INLINE bytes join(const piece parts[PIECES]) {
     __m512i joined = _mm512_castsi128_si512((__m128i)parts[0]);

@@ -3,12 +3,9 @@
 #pragma once
 #include "quantize.h"
 
-#ifndef XP
-#define XP 1024
-#endif
 // Rows are taken in pairs, from two distant places: a core reads two streams faster than one, and one
 // row's arithmetic fills the other's waits.
-enum { DECODE_TOKENS = 4, DECODE_PAIRS = 16, PREFETCH_BYTES = XP };
+enum { DECODE_TOKENS = 4, DECODE_PAIRS = 16 };
 
 // Each row's sum is left in the lanes of a vector, since adding them up would stall the next row.
 typedef floats row_totals[DECODE_TOKENS][2][DECODE_PAIRS];
@@ -64,8 +61,8 @@ INLINE void decode_rows(nx_type type, int tokens, int rows, const uint8_t *start
         EACH_SLICE(f, start, width, {
             slice weights[2];
             EACH(r, rows) {
-                if (XP && slice_index == 0)
-                    EACH(line, divide_up(bytes_for(f, period_columns(f)) - 8, 64))
+                if (slice_index == 0)
+                    EACH(line, divide_up(bytes_for(f, period_columns(f)) - 2, 64))
                         __builtin_prefetch(period + r * apart + PREFETCH_BYTES + 64 * line);
                 weights[r] = UNPACK_SLICE(type, r * apart, tokens == 1);
             }

@@ -94,7 +94,7 @@ INLINE bytes gather(const places *at, int start, int step) {
     EACH(j, PIECES) from[j] = at->block[j] + start + step * at->part[j];
     bool adjacent = true;
     EACH(j, PIECES) adjacent &= from[j] - from[0] == 16 * j;
-    if (__builtin_constant_p(adjacent) && adjacent) return load_bytes(from[0]);
+    if (__builtin_constant_p(adjacent) && adjacent) return load_once(from[0]);
     EACH(j, PIECES) parts[j] = load_piece(from[j]);
     return join(parts);
 }

@@ -34,6 +34,7 @@ INLINE floats load_halves(const void *from);
 INLINE floats load_bfloats(const void *from);
 INLINE void store_halves(void *to, floats v);
 INLINE piece round_to_bytes(const float *sixteen);
+INLINE bytes load_once(const void *from);  // for packed weights, which straddle cache lines
 INLINE bytes join(const piece parts[PIECES]);
 INLINE floats by_piece(const float values[PIECES]);  // each value in its piece's four lanes
 INLINE void transpose(ints rows[LANES]);

@@ -1,6 +1,7 @@
 // Primitives in the compiler's own vector language, which becomes SSE2 or NEON.
 #define KERNELS portable_kernels
 #define VECTOR_BYTES 16
+enum { PREFETCH_BYTES = 1024 };
 enum { WIDE_OFFSET = 0, PANEL_VECTORS = 2, TILE_TOKENS = 3, WIDE_TILE_TOKENS = 3, BAND_COLUMNS = 1024, QUERY_ROWS = 1 };
 
 #include "../kernels/vector.h"
@@ -10,6 +11,7 @@ INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 INLINE float sum_of_lanes(floats v) { return v[0] + v[2] + (v[1] + v[3]); }
 INLINE float largest_lane(floats v) { return fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])); }
 INLINE bool any_lane(ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+INLINE bytes load_once(const void *from) { return load_bytes(from); }
 INLINE bytes join(const piece parts[PIECES]) { return parts[0]; }
 INLINE floats by_piece(const float values[PIECES]) { return splat(values[0]); }
 

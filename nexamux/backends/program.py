@@ -6,6 +6,7 @@ Ops come already fused, so that a layer is five of them on any back end.
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from nexamux.weights.tensor import Tensor
 
 KV_BLOCK_TOKENS = 32
+
+KVType = Literal["f16", "q8_0"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +160,7 @@ class Program:
     head_size: int  # a multiple of 16, at most 256
     kv_heads: int
     rope: Rope
+    kv_type: KVType = "f16"
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

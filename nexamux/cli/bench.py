@@ -70,9 +70,7 @@ def bench(
     """
     with local_model(model_file, backend, budget, threads) as (engine, model):
         if prompt_tokens + tokens >= model.context_length > 0:
-            raise NexaMuxError(
-                f"{prompt_tokens} + {tokens} + 1 tokens don't fit in the usable context of {model.context_length}."
-            )
+            raise NexaMuxError(f"The prompt and tokens don't fit in the context of {model.context_length}.")
         report = _measure(engine, model, prompt_tokens, tokens, rounds)
     print(msgspec.json.encode(report).decode() if json else _describe(report))
 

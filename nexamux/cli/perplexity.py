@@ -74,6 +74,5 @@ def perplexity(
                 if isinstance(event, PromptScored):
                     logprobs += [score.logprob for score in event.scores[-scored:]]
     value = np.exp(-np.mean(logprobs))
-    print(
-        f"perplexity {value:.4f} ± {value * np.std(logprobs) / len(logprobs) ** 0.5:.4f} over {len(logprobs)} tokens"
-    )
+    error = value * np.std(logprobs) / len(logprobs) ** 0.5
+    print(f"perplexity {value:.4f} ± {error:.4f} over {len(logprobs)} tokens")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from mmap import PAGESIZE, mmap
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,12 +87,19 @@ class CPURunner:
             memory = linux.anonymous_memory(_kv_block_bytes(self._program), populate=True)
         except OSError as error:
             raise DeviceError(f"The system gave no memory for a KV block: {error.strerror}.") from error
-        address = int(ffi.cast("uintptr_t", ffi.from_buffer(memory)))
-        self._kv_blocks[address] = memory
-        return address
+        return self.restore_kv_block(memory)
 
     def free_kv_block(self, block: int) -> None:
         self._kv_blocks.pop(block).close()
+
+    def spill_kv_block(self, block: int) -> object:
+        return self._kv_blocks.pop(block)
+
+    def restore_kv_block(self, spilled: object) -> int:
+        memory = cast(mmap, spilled)
+        address = int(ffi.cast("uintptr_t", ffi.from_buffer(memory)))
+        self._kv_blocks[address] = memory
+        return address
 
     def begin(self, step: Step) -> None:
         tables = [ffi.new("uintptr_t[]", list(run.kv_blocks)) for run in step.runs]
