@@ -44,6 +44,7 @@ def demo(*, backend: defaults.Backend = "auto") -> None:
     with TemporaryDirectory(prefix="nexamux-demo-") as folder:
         write_demo_models(Path(folder))
         with Engine(open_device(backend, BUDGET_BYTES, None), [Path(folder)]) as engine:
+            engine.catalog.refresh()
             console.print(*_introduction(engine.status()), sep="\n")
             for model in sorted(engine.catalog.models, key=lambda model: sum(model.unit_bytes)) * _ROUNDS:
                 console.print(Text(), *_turn(engine, model), sep="\n")

@@ -22,6 +22,7 @@ def local_model(
         raise NexaMuxError(f"There is no file {path}.")
     device = open_device(backend, parse_budget(budget) if budget else None, threads)
     with Engine(device, [path], speculate=False) as engine:
+        engine.catalog.refresh()
         if not engine.catalog.models:
             raise NexaMuxError(f"{path} can't be run.")  # the reason has just been logged
         yield engine, engine.catalog.models[0]

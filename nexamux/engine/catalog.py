@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 
-from nexamux.backends.device import Device
 from nexamux.engine.model import Model
 from nexamux.engine.names import listed_names, lookup_key, names_of, printable
 from nexamux.errors import NexaMuxError, RequestError, UnknownModelError
@@ -36,11 +35,10 @@ class _Listing:
 
 class Catalog:
     def __init__(
-        self, device: Device, paths: Sequence[Path], context: int | None, on_retire: Callable[[], None]
+        self, paths: Sequence[Path], open_model: Callable[[Path], Model], on_retire: Callable[[], None]
     ) -> None:
-        self._device = device
         self._roots = [Path(os.path.normpath(path.absolute())) for path in paths]
-        self._context = context
+        self._open_model = open_model
         self._on_retire = on_retire
         self._listing = _Listing()
         self._refreshing = Lock()
@@ -108,7 +106,7 @@ class Catalog:
         if path in old.rejected and old.rejected[path].stamp == stamp:
             return old.rejected[path]
         try:
-            return Model(path, self._device, self._context)
+            return self._open_model(path)
         except NexaMuxError as error:
             log.warning("Rejected %r: %s", str(path), error)
             return _Rejected(stamp, str(error))
