@@ -73,6 +73,15 @@ class Loaded:
             self.runner.free_kv_block(block)
         del self._lengths[sequence]
 
+    def spill(self, sequence):
+        """Ends a sequence here, and returns what `restore` needs to go on with it."""
+        blocks = [self.runner.spill_kv_block(block) for block in self._blocks.pop(sequence)]
+        return self._lengths.pop(sequence), blocks
+
+    def restore(self, sequence, spilled):
+        self._lengths[sequence], blocks = spilled
+        self._blocks[sequence] = [self.runner.restore_kv_block(block) for block in blocks]
+
     def close(self):
         for sequence in list(self._blocks):
             self.forget(sequence)

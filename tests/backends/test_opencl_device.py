@@ -184,6 +184,27 @@ def test_a_driver_out_of_memory_is_an_error_that_loses_no_pages(buffers, open_de
             runner.new_kv_block()
 
 
+def test_a_failed_spill_or_restore_loses_no_pages(open_device, tiny, monkeypatch):
+    device, (program, file) = open_device(2 * MIB), tiny()
+    runner, costs = device.open(program, file), device.costs(program, 2 * MIB)
+    runner.page_in(0)
+    spilled, block = runner.spill_kv_block(runner.new_kv_block()), runner.new_kv_block()
+
+    def lost(*_, **__):
+        raise cl.RuntimeError("device lost")
+
+    monkeypatch.setattr(cl, "enqueue_copy", lost)
+    with pytest.raises(DeviceError, match="failed to spill KV"):
+        runner.spill_kv_block(block)
+    for _ in range(2 * MIB // costs.kv_block_bytes):
+        with pytest.raises(DeviceError, match="failed to restore KV"):
+            runner.restore_kv_block(spilled)
+    runner.free_kv_block(block)
+    runner.evict(0)
+    for _ in range((2 * MIB - costs.scratch_bytes) // costs.kv_block_bytes):
+        runner.new_kv_block()
+
+
 def test_a_step_too_large_for_scratch_is_refused(open_device, tiny):
     with loaded(open_device(2 * MIB), *tiny()) as model:
         tokens = model.costs.step_tokens + 1

@@ -1,5 +1,8 @@
 """Equal pages of device memory. Any page serves any purpose, so nothing fragments."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
@@ -22,10 +25,10 @@ def touched_buffer(queue: cl.CommandQueue, nbytes: int) -> cl.Buffer:
 
 
 class Arena:
-    def __init__(self, queue: cl.CommandQueue, budget: Budget) -> None:
+    def __init__(self, context: cl.Context, budget: Budget) -> None:
         self.buffers: list[cl.Buffer] = []
         self.free_pages = budget.pages  # those of buffers not yet made included
-        self._queue = queue
+        self._fill_queue = cl.CommandQueue(context)  # so that a new buffer never waits for compute
         self._budget = budget
         self._stack: Pages = np.empty(budget.pages, np.uint32)
         self._stacked = 0
@@ -39,16 +42,29 @@ class Arena:
         self.free_pages -= count
         return self._stack[self._stacked : self._stacked + count].copy()
 
+    @contextmanager
+    def filling(self, count: int) -> Iterator[Pages]:
+        """Pages that go back if filling them fails."""
+        pages = self.take(count)
+        try:
+            yield pages
+        except BaseException:
+            self.give_back(pages)
+            raise
+
     def give_back(self, pages: Pages) -> None:
-        """Safe while kernels that read them are queued: pages are only written from that same queue."""
+        """Safe while kernels that read them are queued: pages are only written from their queue."""
         self._push(pages)
         self.free_pages += len(pages)
 
-    def bind(self, kernel: cl.Kernel) -> None:
-        """Set ARENA_PARAMETERS. They change only when a buffer is added."""
-        for index in range(ARENA_BUFFERS):
-            kernel.set_arg(index, self.buffers[index] if index < len(self.buffers) else None)
-        kernel.set_arg(ARENA_BUFFERS, np.uint32(self._budget.page_shift))
+    def bind(self, kernels: Iterable[cl.Kernel], bound_buffers: int) -> int:
+        """Sets ARENA_PARAMETERS, unless no buffer was added since this returned `bound_buffers`."""
+        if bound_buffers != len(self.buffers):
+            for kernel in kernels:
+                for index in range(ARENA_BUFFERS):
+                    kernel.set_arg(index, self.buffers[index] if index < len(self.buffers) else None)
+                kernel.set_arg(ARENA_BUFFERS, np.uint32(self._budget.page_shift))
+        return len(self.buffers)
 
     def close(self) -> None:
         while self.buffers:
@@ -57,7 +73,7 @@ class Arena:
     def _add_buffer(self) -> None:
         index, budget = len(self.buffers), self._budget
         count = min(budget.buffer_pages, budget.pages - index * budget.buffer_pages)
-        self.buffers.append(touched_buffer(self._queue, count * budget.page_bytes))
+        self.buffers.append(touched_buffer(self._fill_queue, count * budget.page_bytes))
         self._push(np.arange(count, dtype=np.uint32) * np.uint32(ARENA_BUFFERS) + np.uint32(index))
 
     def _push(self, pages: Pages) -> None:

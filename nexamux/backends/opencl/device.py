@@ -12,7 +12,7 @@ from nexamux.backends.opencl.failures import device_errors
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.runner import OpenCLRunner, Shared
-from nexamux.backends.opencl.uploads import Uploader
+from nexamux.backends.opencl.slots import Slots
 from nexamux.backends.program import Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
@@ -74,8 +74,8 @@ def _start(handle: cl.Device, budget: Budget, cleanup: ExitStack) -> Shared:
     scratch = touched_buffer(queue, budget.scratch_bytes)
     cleanup.callback(scratch.release)
     kernels = Kernels(queue, scratch)
-    arena = Arena(queue, budget)
+    arena = Arena(queue.context, budget)
     cleanup.callback(arena.close)
-    uploader = Uploader(queue, kernels, arena, budget)
-    cleanup.callback(uploader.close)
-    return Shared(queue, kernels, arena, uploader, scratch)
+    slots = Slots(queue, kernels, arena, budget)
+    cleanup.callback(slots.close)
+    return Shared(queue, kernels, arena, slots, scratch)

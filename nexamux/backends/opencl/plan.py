@@ -6,7 +6,7 @@ from nexamux.backends.device import Costs
 from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.scratch import ScratchLayout
 from nexamux.backends.opencl.tiles import UnitLayout
-from nexamux.backends.opencl.uploads import rows_per_slot
+from nexamux.backends.opencl.uploads import rows_that_fit
 from nexamux.backends.program import Program
 from nexamux.weights.tensor import Tensor
 
@@ -19,15 +19,15 @@ class Plan:
         # Unit u has the pages from first_pages[u] to first_pages[u + 1] of the weights' address space.
         self.first_pages = [0, *accumulate(budget.pages_for(unit.nbytes) for unit in self.units)]
         self.scratch = ScratchLayout(program, budget, self.first_pages[-1])
-        kv_bytes = program.layers * program.kv_layer_bytes
-        self.kv_block_pages = budget.pages_for(kv_bytes)
+        self.kv_bytes = program.layers * program.kv_layer_bytes
+        self.kv_block_pages = budget.pages_for(self.kv_bytes)
 
         self.runnable = self.scratch.step_tokens > 0 and all(
-            rows_per_slot(tiled, budget) > 0 for unit in self.units for tiled in unit.tensors.values()
+            rows_that_fit(tiled, budget) > 0 for unit in self.units for tiled in unit.tensors.values()
         )
         self.costs = Costs(
             unit_bytes=tuple(budget.charge(unit.nbytes) for unit in self.units),
-            kv_block_bytes=budget.charge(kv_bytes),
+            kv_block_bytes=budget.charge(self.kv_bytes),
             scratch_bytes=budget_bytes - budget.arena_bytes if self.runnable else budget_bytes + 1,
             step_tokens=max(self.scratch.step_tokens, 1),
             step_outputs=max(self.scratch.step_outputs, 1),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -14,7 +14,9 @@ from nexamux.backends.opencl.failures import device_errors
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.launches import Rows, UnitBinder, count_rows
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.opencl.uploads import Uploader
+from nexamux.backends.opencl.slots import Slots
+from nexamux.backends.opencl.spills import restore, spill
+from nexamux.backends.opencl.uploads import upload
 from nexamux.errors import DeviceError
 from nexamux.weights.file import ModelFile
 
@@ -26,7 +28,7 @@ class Shared:
     queue: cl.CommandQueue
     kernels: Kernels
     arena: Arena
-    uploader: Uploader
+    slots: Slots
     scratch: cl.Buffer
     scratch_user: object = None  # the runner whose page table is in it
 
@@ -50,14 +52,9 @@ class OpenCLRunner:
         if unit in self._resident:
             return
         shared, layout = self._shared, self._plan.units[unit]
-        with device_errors("load weights"):
-            pages = shared.arena.take(self._plan.budget.pages_for(layout.nbytes))
-            try:
-                for tiled in layout.tensors.values():
-                    shared.uploader.upload(self._file, tiled, pages)
-            except BaseException:
-                shared.arena.give_back(pages)
-                raise
+        page_count = self._plan.budget.pages_for(layout.nbytes)
+        with device_errors("load weights"), shared.arena.filling(page_count) as pages:
+            upload(shared.slots, self._file, layout, pages)
         self._resident[unit] = pages
 
     def evict(self, unit: int) -> None:
@@ -65,13 +62,23 @@ class OpenCLRunner:
         self._in_table.discard(unit)
 
     def new_kv_block(self) -> int:
-        block = next(self._kv_handles)
         with device_errors("allocate KV"):
-            self._kv_blocks[block] = self._shared.arena.take(self._plan.kv_block_pages)
-        return block
+            return self._kv_handle(self._shared.arena.take(self._plan.kv_block_pages))
 
     def free_kv_block(self, block: int) -> None:
         self._shared.arena.give_back(self._kv_blocks.pop(block))
+
+    def spill_kv_block(self, block: int) -> object:
+        """If this fails, the block is still there to be freed."""
+        with device_errors("spill KV"):
+            contents = spill(self._shared.slots, self._kv_blocks[block], self._plan.kv_bytes)
+        self.free_kv_block(block)
+        return contents
+
+    def restore_kv_block(self, spilled: object) -> int:
+        with device_errors("restore KV"), self._shared.arena.filling(self._plan.kv_block_pages) as pages:
+            restore(self._shared.slots, pages, cast(NDArray[np.uint8], spilled))
+        return self._kv_handle(pages)
 
     def begin(self, step: Step) -> None:
         layout, rows = self._plan.scratch, count_rows(step)
@@ -121,13 +128,14 @@ class OpenCLRunner:
         if self._shared.scratch_user is self:
             self._shared.scratch_user = None
 
+    def _kv_handle(self, pages: Pages) -> int:
+        block = next(self._kv_handles)
+        self._kv_blocks[block] = pages
+        return block
+
     def _bind_arena(self) -> None:
-        arena = self._shared.arena
-        if self._bound_buffers != len(arena.buffers):
-            for launches in self._launches:
-                for launch in launches:
-                    arena.bind(launch.kernel)
-            self._bound_buffers = len(arena.buffers)
+        kernels = (launch.kernel for launches in self._launches for launch in launches)
+        self._bound_buffers = self._shared.arena.bind(kernels, self._bound_buffers)
 
     def _update_table(self, first_unit: int, stop_unit: int) -> None:
         units = range(first_unit, stop_unit)

@@ -1,112 +1,53 @@
-"""From a file to pages: file → pinned staging → landing buffer → tiles.
-
-A copy queue may not write to a buffer that a running kernel has bound, as every kernel has the
-arena's. So it fills landing buffers, and the compute queue moves their bytes on.
-"""
+"""A unit's weights from the file to tiles in its pages."""
 
 import os
 import struct
-from collections import deque
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import NDArray
 
-from nexamux.backends.opencl.arena import Arena, Pages, touched_buffer
-from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget, round_up
-from nexamux.backends.opencl.kernels import Kernels
-from nexamux.backends.opencl.tiles import Tiled, blocks_of
+from nexamux.backends.opencl.arena import Pages
+from nexamux.backends.opencl.budget import Budget, round_up
+from nexamux.backends.opencl.slots import Move, Slots
+from nexamux.backends.opencl.tiles import Tiled, UnitLayout, blocks_of
 from nexamux.errors import ModelError
 from nexamux.weights.file import ModelFile
 
-_PLACEMENT = struct.Struct("<Q8I")  # as in place.cl
+_PLACEMENT = struct.Struct("<Q9I4x")  # as in place.cl
 
 
-def _table_bytes(tiled: Tiled, budget: Budget) -> int:
-    """Room at the start of a slot for the tensor's pages, however it lies across them."""
-    return 4 * (budget.pages_for(tiled.nbytes) + 1)
+def rows_that_fit(tiled: Tiled, budget: Budget, used_bytes: int = 0) -> int:
+    """In the rest of a slot, after a table of the tensor's pages, however it lies across them."""
+    table_bytes = 4 * (budget.pages_for(tiled.nbytes) + 1)
+    return (budget.slot_bytes - used_bytes - table_bytes) // tiled.tensor.row_bytes
 
 
-def rows_per_slot(tiled: Tiled, budget: Budget) -> int:
-    return (budget.slot_bytes - _table_bytes(tiled, budget)) // tiled.tensor.row_bytes
-
-
-class _Slot:
-    def __init__(self, copy_queue: cl.CommandQueue, nbytes: int) -> None:
-        self.landing = touched_buffer(copy_queue, nbytes)
-        # Drivers pin such a buffer's memory, and copy from pinned memory without holding up the host.
-        self.pinned = cl.Buffer(
-            copy_queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.ALLOC_HOST_PTR, nbytes
-        )
-        # pyopencl's stubs leave out the event that comes with the array, and the mapping behind it.
-        mapped: Any = cl.enqueue_map_buffer(
-            copy_queue, self.pinned, cl.map_flags.WRITE, 0, (nbytes,), np.dtype(np.uint8)
-        )
-        self.staging: NDArray[np.uint8] = mapped[0]
-        self.mapping: cl.MemoryMap = mapped[0].base
-        self.copied: cl.Event | None = None  # kept, since dropping a host copy's event waits for it
-        self.placed: list[cl.Event] = []
-
-
-class Uploader:
-    def __init__(self, queue: cl.CommandQueue, kernels: Kernels, arena: Arena, budget: Budget) -> None:
-        self._queue = queue
-        self._copy_queue = cl.CommandQueue(queue.context)
-        self._arena = arena
-        self._budget = budget
-        self._group_size = kernels.group_size
-        self._place = kernels.shared("place")
-        self._slots = deque(_Slot(self._copy_queue, budget.slot_bytes) for _ in range(UPLOAD_SLOTS))
-
-    def upload(self, file: ModelFile, tiled: Tiled, unit_pages: Pages) -> None:
-        """Kernels queued after this returns see the tensor."""
-        tensor, blocks, budget = tiled.tensor, blocks_of(tiled.tensor.type), self._budget
+def upload(slots: Slots, file: ModelFile, layout: UnitLayout, pages: Pages) -> None:
+    """Tensors share slots, since a slot is emptied only after the compute queued before it: what the
+    slots hold is all that can travel meanwhile."""
+    budget = slots.budget
+    slot, used = slots.take(), 0
+    moves: list[Move] = []
+    for tiled in layout.tensors.values():
+        tensor, blocks = tiled.tensor, blocks_of(tiled.tensor.type)
         first_page, address = divmod(tiled.offset, budget.page_bytes)
-        table = unit_pages[first_page : budget.pages_for(tiled.offset + tiled.nbytes)].view(np.uint8)
+        table = pages[first_page : budget.pages_for(tiled.offset + tiled.nbytes)].view(np.uint8)
         shape = (tiled.tile_rows, tensor.row_bytes, tiled.row_blocks, blocks.nbytes, blocks.pieces_at)
-        most_rows = rows_per_slot(tiled, budget)
-        self._arena.bind(self._place)
-        for first_row in range(0, tensor.rows, most_rows):
-            rows = min(most_rows, tensor.rows - first_row)
-            slot = self._next_slot()
-            filled = slot.staging[: len(table) + rows * tensor.row_bytes]
-            filled[: len(table)] = table
-            _read_into(filled[len(table) :], file, tensor.offset + first_row * tensor.row_bytes)
-            placement = _PLACEMENT.pack(address, len(table), first_row, rows, *shape)
-            self._send(slot, filled, placement, rows * tiled.row_blocks)
-
-    def close(self) -> None:
-        while self._slots:
-            slot = self._slots.pop()
-            with suppress(cl.Error):  # a lost device still gives its memory back
-                slot.mapping.release(self._copy_queue).wait()
-            slot.pinned.release()
-            slot.landing.release()
-
-    def _next_slot(self) -> _Slot:
-        self._slots.rotate()
-        slot = self._slots[0]
-        copied, slot.copied = slot.copied, None
-        if copied:
-            copied.wait()
-        return slot
-
-    def _send(self, slot: _Slot, filled: NDArray[np.uint8], placement: bytes, blocks: int) -> None:
-        placed, slot.placed = slot.placed, []
-        slot.copied = cl.enqueue_copy(
-            self._copy_queue, slot.landing, filled, is_blocking=False, wait_for=placed
-        )
-        # Each queue is flushed because the other is about to wait on its event.
-        self._copy_queue.flush()
-        self._place.set_arg(ARENA_BUFFERS + 1, slot.landing)
-        self._place.set_arg(ARENA_BUFFERS + 2, placement)
-        items, group = (round_up(blocks, self._group_size),), (self._group_size,)
-        slot.placed = [
-            cl.enqueue_nd_range_kernel(self._queue, self._place, items, group, None, [slot.copied])
-        ]
-        self._queue.flush()
+        first_row = 0
+        while first_row < tensor.rows:
+            if rows_that_fit(tiled, budget, used) < 1:
+                slots.send(slot, used, moves)
+                slot, used, moves = slots.take(), 0, []
+            rows = min(rows_that_fit(tiled, budget, used), tensor.rows - first_row)
+            rows_at = used + len(table)
+            end = rows_at + rows * tensor.row_bytes
+            slot.staging[used:rows_at] = table
+            _read_into(slot.staging[rows_at:end], file, tensor.offset + first_row * tensor.row_bytes)
+            placement = _PLACEMENT.pack(address, used, rows_at, first_row, rows, *shape)
+            moves.append(Move("place", placement, rows * tiled.row_blocks))
+            used, first_row = round_up(end, pages.itemsize), first_row + rows
+    if moves:
+        slots.send(slot, used, moves)
 
 
 def _read_into(target: NDArray[np.uint8], file: ModelFile, offset: int) -> None:

@@ -1,0 +1,33 @@
+"""KV blocks that leave the device and come back, on every back end."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from nexamux.backends.select import open_device
+from nexamux.models import load_model
+from nexamux.sizes import MIB
+from nexamux.weights.file import ModelFile
+from tests.backends.programs import Part, loaded
+from tests.model_files import write_tiny_model
+
+
+@pytest.mark.parametrize("budget_bytes", [3 * MIB, 300 * MIB], ids=["block-over-slot", "block-under-slot"])
+def test_spilled_kv_outlives_its_runner(backend, tmp_path, budget_bytes):
+    file = ModelFile(write_tiny_model(tmp_path / "tiny.gguf", layers=3, type="Q8_0", head_size=80))
+    program = load_model(file).program
+    hidden, other = np.random.default_rng(0).standard_normal((2, 75, 256))
+    with closing(open_device(backend, budget_bytes, None)) as device:
+        with loaded(device, program, file) as model:
+            expected = model.results(hidden)
+            for row in hidden[:70]:
+                model.step(Part("a", row[None], outputs=0))
+            _, blocks = spilled = model.spill("a")
+            assert all(memoryview(block).nbytes <= model.costs.kv_block_bytes for block in blocks)
+        with loaded(device, program, file) as model:
+            model.results(other)  # overwrites the memory that was freed
+            model.step(Part("b", other[:1]))  # and keeps some, so that the blocks return elsewhere
+            model.restore("a", spilled)
+            actual = [model.step(Part("a", row[None])) for row in hidden[70:]]
+    np.testing.assert_array_equal(np.concatenate(actual), expected[70:])
