@@ -68,9 +68,11 @@ def eight_streams(daemon: Daemon, path: Path) -> float:
 def overhead(daemon: Daemon, path: Path) -> float:
     """The share of a streamed, top-p step that is not the kernels, timed bare in this process."""
     with pinned_cpu() as (device, leader):
-        model, pager = Model(path, device, None), Pager(device)
+        model = Model(path, pager := Pager(device))
         pager.select(model, busy=())
-        step = Step([Run(4 + TOKENS // 2, 1, [pager.new_kv_block()], True, 1)], model.embedding.rows([100]))
+        step = Step(
+            [Run(4 + TOKENS // 2, 1, [model.runner.new_kv_block()], True, 1)], model.embedding.rows([100])
+        )
         pager.run(step)
 
         def bare_rate() -> float:

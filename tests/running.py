@@ -10,7 +10,9 @@ from nexamux.backends.device import Run, Step
 from nexamux.backends.select import open_device
 from nexamux.engine.request import Failed, Finished, Request, Token
 from nexamux.memory.fit import blocks_for
-from nexamux.memory.pager import Pager, Tenant
+from nexamux.memory.kv import Cached
+from nexamux.memory.pager import Pager
+from nexamux.memory.tenant import Tenant
 from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
 
@@ -29,7 +31,9 @@ def device_logits(device, path, tokens, generated_from=None):
     embedding = Embedding(file, network.embedding)
     pager, tenant = Pager(device), Tenant(path.stem, device, network.program, file)
     pager.select(tenant, busy=())
-    blocks = [pager.new_kv_block() for _ in range(blocks_for(len(tokens)))]
+    sequence = Cached(tokens, generated_from)
+    pager.kv.grow(tenant, sequence, blocks_for(len(tokens)))
+    blocks = [block.handle for block in sequence.kv_blocks]
     most = min(tenant.costs.step_outputs, tenant.costs.step_tokens)
     rows, start = [], 0
     while start < len(tokens):
@@ -40,8 +44,8 @@ def device_logits(device, path, tokens, generated_from=None):
         )
         rows.append(pager.run(step).copy())
         start += count
-    pager.free_kv_blocks(tenant, blocks)
-    pager.release(tenant, "done")
+    pager.kv.release(sequence)
+    pager.forget(tenant, "done")
     return np.concatenate(rows)
 
 

@@ -72,6 +72,12 @@ class Runner(Protocol):
 
     def free_kv_block(self, block: int) -> None: ...
 
+    def spill_kv_block(self, block: int) -> object:
+        """Frees the block, and returns its contents in host memory, no larger than `kv_block_bytes`."""
+
+    def restore_kv_block(self, spilled: object) -> int:
+        """A new block with what any runner of this program spilled, which is then used no more."""
+
     def begin(self, step: Step) -> None: ...
 
     def run(self, first_unit: int, stop_unit: int) -> None:

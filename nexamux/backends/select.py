@@ -14,6 +14,8 @@ Backend = Literal["auto", "cpu", "opencl"]
 
 _CPU_SHARE = Share(0.40)
 _GPU_SHARE = Share(0.85)
+_CPU_HOST_SHARE = Share(0.10)
+_GPU_HOST_SHARE = Share(0.40)
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,11 @@ def open_device(backend: Backend, budget: int | Share | None, threads: int | Non
                 raise
             log.info("%s Running on the CPU.", error)
     return CPUDevice(resolve_budget(budget or _CPU_SHARE, linux.available_memory()), _cores(threads), isa)
+
+
+def resolve_host_budget(device: Device, budget: int | Share | None) -> int:
+    default = _CPU_HOST_SHARE if device.backend == "cpu" else _GPU_HOST_SHARE
+    return resolve_budget(default if budget is None else budget, linux.available_memory())
 
 
 def _open_opencl(budget: int | Share | None, any_kind: bool) -> Device:

@@ -2,61 +2,82 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Self
 
-from nexamux.backends.device import Device, Run, Step
+from nexamux.backends.device import Device
+from nexamux.backends.program import KVType
+from nexamux.backends.select import resolve_host_budget
 from nexamux.engine.catalog import Catalog
 from nexamux.engine.generation import Generation
 from nexamux.engine.model import Model
+from nexamux.engine.options import ModelOptions
+from nexamux.engine.report import device_status, model_statuses
 from nexamux.engine.request import Event, Failed, Finished, Request
+from nexamux.engine.residency import Residency
 from nexamux.engine.scheduler import Plan, Scheduler
-from nexamux.errors import DeviceError, ModelError, NexaMuxError
+from nexamux.engine.stepper import admit, run_step
+from nexamux.errors import BusyError, DeviceError, ModelError, NexaMuxError
+from nexamux.memory.fit import working_bytes
 from nexamux.memory.pager import Pager
-from nexamux.status import DeviceStatus, ModelStatus, Status
+from nexamux.sizes import Share
+from nexamux.status import Status
 
 log = logging.getLogger(__name__)
 
+MOST_SEQUENCES = 512
 _STOPPING = "The daemon is shutting down."
+_LONGEST_SLEEP_SECONDS = 3600.0
 
 
 class Engine:
     def __init__(
-        self, device: Device, paths: Sequence[Path], context: int | None = None, speculate: bool = True
+        self,
+        device: Device,
+        paths: Sequence[Path],
+        context: int | None = None,
+        speculate: bool = True,
+        host_budget: int | Share | None = None,
+        kv_type: KVType = "f16",
     ) -> None:
-        self._speculate = speculate
         self._device = device
-        self._pager = Pager(device)
+        self._speculate = speculate
+        self._pager = Pager(device, resolve_host_budget(device, host_budget))
+        self._residency = Residency(self._pager)
         self._scheduler: Scheduler[Generation] = Scheduler(device.budget_bytes)
-        self._inbox: SimpleQueue[Generation | None] = SimpleQueue()  # None only wakes the thread
-        self._admitting = Lock()
+        self._generations: set[Generation] = set()  # from `submit` on, so more than the scheduler has seen
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._posting = Lock()
         self._stopping = False
         self._thread = Thread(target=self._serve, name="engine", daemon=True)
-        self.catalog = Catalog(device, paths, context, on_retire=lambda: self._inbox.put(None))
+        open_model = partial(Model, pager=self._pager, context=context, kv_type=kv_type)
+        self.catalog = Catalog(paths, open_model, self._wake)
 
     def __enter__(self) -> Self:
-        self.catalog.refresh()
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._admitting:
+        with self._posting:
             self._stopping = True
-            self._inbox.put(None)
+            self._wake()
         self._thread.join()
         self._device.close()
 
     def submit(self, model: Model, request: Request, emit: Callable[[Event], None]) -> Generation:
         """`emit` is called on the engine's thread, last with `Finished` or `Failed`, unless cancelled."""
         model.check(request)
+        if len(self._generations) >= MOST_SEQUENCES:
+            raise BusyError(f"{MOST_SEQUENCES} requests are already running or queued; try again shortly.")
         generation = Generation(model, request, emit, self._speculate)
-        with self._admitting:
-            if self._stopping:
-                raise DeviceError(_STOPPING)
-            self._inbox.put(generation)
+        self._generations.add(generation)
+        self._post(partial(self._scheduler.add, generation))
         return generation
 
     def complete(self, model: Model, request: Request) -> Iterator[Event]:
@@ -72,105 +93,137 @@ class Engine:
         finally:
             generation.cancel()
 
+    def configure(self, options: Mapping[Model, ModelOptions]) -> None:
+        """All or nothing. Models that become pinned are paged in."""
+
+        def configure() -> None:
+            for model in self._residency.configure(options):
+                with suppress(NexaMuxError):  # logged; the pin stands, and the next request tries again
+                    self._preload(model)
+
+        self._call(configure)
+
+    def preload(self, model: Model) -> None:
+        self._call(partial(self._preload, model))
+
+    def unload(self, model: Model) -> None:
+        """Gives the model's weights back, now or when its requests end. Its conversations are kept."""
+        self._call(partial(self._residency.unload, model))
+
     def status(self) -> Status:
-        pager, ledger = self._pager, self._pager.ledger
-        device = DeviceStatus(
-            name=self._device.name,
-            backend=self._device.backend,
-            budget_bytes=ledger.budget_bytes,
-            used_bytes=ledger.used_bytes,
-            peak_bytes=ledger.peak_bytes,
-            scratch_bytes=pager.scratch_bytes,
-            paged_in_bytes=pager.paged_in_bytes,
-            evicted_bytes=pager.evicted_bytes,
+        models = model_statuses(self.catalog.models, list(self._generations))
+        return Status(
+            [device_status(self._pager)], models, self.catalog.rejected, list(self._pager.evictions)
         )
-        live = [generation for generation in list(self._scheduler.sequences) if not generation.over]
-        models = [_model_status(model, live) for model in self.catalog.models]
-        return Status([device], models, self.catalog.rejected, list(pager.evictions))
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def _post(self, action: Callable[[], object]) -> None:
+        with self._posting:
+            if self._stopping:
+                raise DeviceError(_STOPPING)
+            self._inbox.put(action)
+
+    def _call(self, action: Callable[[], object]) -> None:
+        done: Future[None] = Future()
+
+        def act() -> None:
+            try:
+                action()
+                self._sweep()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        self._post(act)
+        done.result()
 
     def _serve(self) -> None:
         self._device.adopt_thread()
-        scheduler = self._scheduler
         while not (self._stopping and self._inbox.empty()):
-            if scheduler.sequences and self._inbox.empty():
-                self._take_step(scheduler.plan())
-            elif generation := self._inbox.get():
-                scheduler.add(generation)
-            self._sweep()
-        for generation in scheduler.sequences:
+            idle_seconds = self._sweep()
+            if self._scheduler.sequences and self._inbox.empty():
+                self._carry_out(self._scheduler.plan(self._pager.pinned_bytes))
+            else:
+                with suppress(Empty):
+                    self._inbox.get(timeout=idle_seconds)()
+        for generation in self._scheduler.sequences:
             generation.fail(DeviceError(_STOPPING))
         self._sweep()
-        for tenant in list(self._pager.tenants):
-            self._pager.release(tenant, "shutdown")
+        for tenant in self._pager.tenants:
+            self._pager.forget(tenant, "shutdown")
 
-    def _take_step(self, plan: Plan[Generation]) -> None:
-        model = plan.work[0].sequence.model
-        started = time.monotonic()
-        try:
-            self._run(model, plan)
-        except NexaMuxError as error:
-            self._fail(model, error)
-        except Exception as error:  # the other models go on
-            log.exception("A step of %r failed", model.name)
-            self._fail(
-                model, DeviceError(f"The step failed with {type(error).__name__}; see the daemon's log.")
-            )
-        self._scheduler.record(model, time.monotonic() - started)
-
-    def _run(self, model: Model, plan: Plan[Generation]) -> None:
+    def _carry_out(self, plan: Plan[Generation]) -> None:
         pager = self._pager
-        for generation in plan.paused:
-            pager.free_kv_blocks(generation.model, generation.kv_blocks)
-            generation.computed = 0
-        pager.select(model, busy={generation.model for generation in self._scheduler.sequences})
-        runs, tokens = [], []
-        for work in plan.work:
-            generation, start = work.sequence, work.sequence.computed
-            for _ in range(work.new_blocks):
-                generation.kv_blocks.append(pager.new_kv_block())
-            runs.append(Run(start, work.count, generation.kv_blocks, work.generated, work.outputs))
-            known = generation.tokens[start : start + work.count]
-            tokens += known + generation.guesses[: work.count - len(known)]
+        model = (plan.admitted or plan.work[0].sequence).model
+        started, paging = time.monotonic(), pager.paging_seconds
+        with suppress(NexaMuxError), self._failures_of(model):
+            for generation in plan.paused:
+                pager.kv.release(generation)
+            pager.select(model, self._scheduler.busy)
+            if plan.admitted:
+                admit(pager, plan.admitted)
+                plan.admitted.note_admission()
+            else:
+                self._step(model, plan)
+                self._scheduler.record(plan, time.monotonic() - started, pager.paging_seconds - paging)
+            self._residency.touch(model, time.monotonic())
 
-        logits = pager.run(Step(runs, model.embedding.rows(tokens)))
+    def _step(self, model: Model, plan: Plan[Generation]) -> None:
+        logits = run_step(self._pager, plan, model.embedding.rows)
         if model.file.changed():
             raise ModelError("Its file changed while it was in use.")
-        for work in plan.work:
-            rows, logits = logits[: work.outputs], logits[work.outputs :]
+        for work, rows in zip(plan.work, logits, strict=True):
             try:
                 work.sequence.advance(work.count, rows)
             except ModelError as error:
                 work.sequence.fail(error)
+            self._pager.kv.share(work.sequence)
 
-    def _fail(self, model: Model, error: NexaMuxError) -> None:
-        """Ends the model's requests and drops all of it, so that the next request starts clean."""
-        log.warning("%r failed: %s", model.name, error)
-        for generation in self._scheduler.sequences:
-            if generation.model is model:
-                generation.fail(error)
-        self._sweep()
-        self._pager.release(model, "the model failed")
+    def _preload(self, model: Model) -> None:
+        model.check(Request([0]))
+        pager = self._pager
+        self._residency.cancel_unload(model)
+        least = working_bytes(model.costs, pager.pinned_bytes, model.pinned)
+        if least + pager.kv.busy_bytes > pager.ledger.budget_bytes:
+            return  # running requests hold all the room
+        with self._failures_of(model):
+            pager.select(model, self._scheduler.busy)
+            pager.preload()
+        self._residency.touch(model, time.monotonic())
 
-    def _sweep(self) -> None:
-        """Frees what finished requests and retired models hold."""
+    @contextmanager
+    def _failures_of(self, model: Model) -> Iterator[None]:
+        """On a failure, ends the model's requests and drops all of it, so that its next one starts clean."""
+        try:
+            yield
+        except Exception as cause:
+            error = (
+                cause
+                if isinstance(cause, NexaMuxError)
+                else DeviceError("A step failed; see the daemon's log.")
+            )
+            log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
+            for generation in self._scheduler.sequences:
+                if generation.model is model:
+                    generation.fail(error)
+            self._remove_finished()
+            self._residency.forget(model, "the model failed")
+            raise error from None
+
+    def _sweep(self) -> float:
+        """Frees what is no longer needed. Returns the seconds until that may next be so."""
+        self._remove_finished()
+        try:
+            wait = self._residency.sweep(self._scheduler.busy, time.monotonic())
+        except DeviceError as error:
+            log.warning("Unloading failed: %s", error)
+            return 0
+        return min(wait or _LONGEST_SLEEP_SECONDS, _LONGEST_SLEEP_SECONDS)
+
+    def _remove_finished(self) -> None:
         for generation in [generation for generation in self._scheduler.sequences if generation.over]:
-            self._pager.free_kv_blocks(generation.model, generation.kv_blocks)
+            self._pager.kv.release(generation)
             self._scheduler.remove(generation)
-        for tenant in [t for t in self._pager.tenants if t.retired and not t.kv_blocks]:
-            self._pager.release(tenant, "its file is gone or changed")
-
-
-def _model_status(model: Model, live: Sequence[Generation]) -> ModelStatus:
-    resident = model.resident.copy()
-    running = [bool(generation.kv_blocks) for generation in live if generation.model is model]
-    return ModelStatus(
-        name=model.name,
-        weight_bytes=sum(model.unit_bytes),
-        resident_bytes=model.bytes_of(resident),
-        kv_bytes=model.kv_blocks * model.costs.kv_block_bytes,
-        running=sum(running),
-        queued=len(running) - sum(running),
-        context_length=model.context_length,
-        layers=model.program.layers,
-        resident_units=[unit in resident for unit in range(len(model.unit_bytes))],
-    )
+            self._generations.discard(generation)

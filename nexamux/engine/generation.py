@@ -13,12 +13,16 @@ from nexamux.text.stream import TextStream
 from nexamux.text.tokenizer import load_tokenizer
 
 
-class Generation(Progress[Model]):
+class Generation(Progress):
+    model: Model
+
     def __init__(
         self, model: Model, request: Request, emit: Callable[[Event], None], speculate: bool
     ) -> None:
         length = len(request.prompt)
-        super().__init__(model, list(request.prompt), length, 0 if request.score_prompt else length - 1)
+        first_output = 0 if request.score_prompt else length - 1
+        super().__init__(list(request.prompt), length, model=model, first_output=first_output)
+        self._cached_tokens: int | None = None
         self.over = False
         self._request = request
         self._emit = emit
@@ -29,11 +33,16 @@ class Generation(Progress[Model]):
         self._guesser = Guesser() if speculate else None
         self._prompt_scores: list[Score] = []
         wanted = model.context_length if request.max_tokens is None else length + request.max_tokens
-        self._final_length = min(wanted, model.context_length)
+        self._final_length = max(length, min(wanted, model.context_length))
 
     def cancel(self) -> None:
         """From any thread. The engine drops it before its next step."""
         self.over = True
+
+    def note_admission(self) -> None:
+        """What a paused sequence finds of its own KV doesn't count as reused."""
+        if self._cached_tokens is None:
+            self._cached_tokens = self.computed
 
     def fail(self, error: NexaMuxError) -> None:
         if not self.over:
@@ -47,8 +56,9 @@ class Generation(Progress[Model]):
         row of logits is already there.
         """
         guesses = iter(self.guesses)
-        self.computed += count
+        self.computed += count - len(rows)
         for logits in rows:
+            self.computed += 1
             self.first_output += 1
             if self.first_output < self.prompt_tokens:
                 self._prompt_scores.append(self._score(logits, self.tokens[self.first_output]))
@@ -60,7 +70,6 @@ class Generation(Progress[Model]):
             if not self.over and len(self.tokens) == self._final_length:
                 self._finish("length")
             if self.over or self.tokens[-1] != next(guesses, None):
-                self.computed = self.first_output
                 break
         if self._guesser and len(rows) and len(self.tokens) > self.prompt_tokens and not self.over:
             self.guesses = self._guesser.guess(self.tokens)[: self._final_length - len(self.tokens) - 1]
@@ -79,4 +88,8 @@ class Generation(Progress[Model]):
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self.over = True
-        self._emit(Finished(reason, self._text.finish(), len(self.tokens) - self.prompt_tokens, 0))
+        self._emit(
+            Finished(
+                reason, self._text.finish(), len(self.tokens) - self.prompt_tokens, self._cached_tokens or 0
+            )
+        )

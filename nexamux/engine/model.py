@@ -1,14 +1,16 @@
 """A file that has passed every check its header allows, and so can be served."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from nexamux.backends.cpu.embedding import Embedding
-from nexamux.backends.device import Device
-from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.backends.program import KV_BLOCK_TOKENS, KVType
+from nexamux.engine.options import ModelOptions
 from nexamux.engine.request import Request
 from nexamux.errors import ModelError, RequestError
 from nexamux.memory.fit import smallest_budget, tokens_that_fit
-from nexamux.memory.pager import Tenant
+from nexamux.memory.pager import Pager
+from nexamux.memory.tenant import Tenant
 from nexamux.models import load_model
 from nexamux.sizes import format_bytes
 from nexamux.text.tokenizer import check_tokenizer
@@ -16,16 +18,28 @@ from nexamux.weights.file import ModelFile
 
 
 class Model(Tenant):
-    def __init__(self, path: Path, device: Device, context: int | None) -> None:
+    def __init__(self, path: Path, pager: Pager, context: int | None = None, kv_type: KVType = "f16") -> None:
         file = ModelFile(path)
         network = load_model(file)
         self.vocabulary = network.embedding.rows
         if (tokens := check_tokenizer(file)) != self.vocabulary:
             raise ModelError(f"Its tokenizer has {tokens} tokens, but its embedding has {self.vocabulary}.")
-        super().__init__(path.stem, device, network.program, file)
+        super().__init__(path.stem, pager.device, replace(network.program, kv_type=kv_type), file)
         self.embedding = Embedding(file, network.embedding)
-        self._context_limit = min(network.trained_context, context or network.trained_context)
-        self.context_length = min(self._context_limit, tokens_that_fit(self.costs, device.budget_bytes))
+        self.options = ModelOptions()
+        self.retired = False  # no longer offered: forgotten once its last request ends
+        self._pager = pager
+        self._trained_context = network.trained_context
+        self._default_context = context or network.trained_context
+
+    @property
+    def context_length(self) -> int:
+        fitting = tokens_that_fit(self.costs, self.device.budget_bytes, self._pager.pinned_bytes, self.pinned)
+        return min(self._context_limit, fitting)
+
+    @property
+    def _context_limit(self) -> int:
+        return min(self._trained_context, self.options.context or self._default_context)
 
     def check(self, request: Request) -> None:
         if not request.prompt:
@@ -41,10 +55,13 @@ class Model(Tenant):
         if needed > self._context_limit:
             advice = ""
         else:
-            smallest = format_bytes(smallest_budget(self.device, self.program, needed), round_up=True)
+            pins = self._pager.pinned_bytes
+            smallest = smallest_budget(self.device, self.program, needed, pins, self.pinned)
             growth = format_bytes(self.costs.kv_block_bytes * 1024 // KV_BLOCK_TOKENS)
+            beside = f", with {format_bytes(pins)} pinned" if pins else ""
             advice = (
-                f" The smallest budget that runs this prompt is {smallest}; 1,024 more tokens take {growth}."
+                f" The smallest budget that runs this prompt is {format_bytes(smallest, round_up=True)}"
+                f"{beside}; 1,024 more tokens take {growth}."
             )
             if not self.context_length:
                 budget = format_bytes(self.device.budget_bytes)

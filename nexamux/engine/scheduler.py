@@ -1,47 +1,52 @@
 """Decides what each step holds. Pure: it has no clock, thread or device.
 
-Sequences are served oldest first. One that needs room for KV may pause younger ones, which later
-rebuild theirs, so the oldest always finishes. Among models, the one that has had the least time goes next.
+KV goes to the oldest sequence first. One that needs room may pause younger ones, which resume later,
+so the oldest always finishes. A step's tokens go to replies first, then to the shortest prompts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
-from nexamux.backends.device import Costs
 from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.engine.turns import Turns
 from nexamux.memory.fit import blocks_for, working_bytes
+from nexamux.memory.kv import Cached
+from nexamux.memory.tenant import Tenant
 
-# Models that can't be resident together switch no sooner than this, so a turn pays for its page-in.
-TURN_SECONDS = 0.4
+# A step can't be interrupted, so prompts are cut into chunks that take about this long.
+STEP_SECONDS = 0.7
+_FIRST_CHUNK, _SMALLEST_CHUNK = 40, 10
+_CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
+# A prompt holds KV for all its tokens from the start, so only a few are read at a time.
+_MOST_LONG_PROMPTS = 2
 # Past this many tokens a step is bound by arithmetic, and a guess costs as much as it could save.
 _MOST_TOKENS_WITH_GUESSES = 8
 
 
-class Costed(Protocol):
-    costs: Costs
+@dataclass(eq=False, kw_only=True)
+class Progress(Cached):
+    """How far a sequence has come. It has no KV blocks while it is queued or paused."""
 
-
-M = TypeVar("M", bound=Costed)
-
-
-@dataclass(eq=False)
-class Progress(Generic[M]):
-    """How far a sequence has come."""
-
-    model: M
-    tokens: list[int]
-    prompt_tokens: int
+    model: Tenant
     first_output: int  # the first position whose logits are still wanted
-    computed: int = 0  # positions whose KV is stored
-    kv_blocks: list[int] = field(default_factory=list)
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
 
     @property
     def kv_bytes(self) -> int:
         return len(self.kv_blocks) * self.model.costs.kv_block_bytes
 
+    @property
+    def missing_blocks(self) -> int:
+        return blocks_for(len(self.tokens)) - len(self.kv_blocks)
 
-S = TypeVar("S", bound=Progress)  # type: ignore[type-arg]
+    @property
+    def prompt_left(self) -> int:
+        return max(0, self.prompt_tokens - self.computed)
+
+
+S = TypeVar("S", bound=Progress)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,83 +55,129 @@ class Work(Generic[S]):
     count: int  # tokens from `computed` on, and then guesses
     outputs: int
     generated: bool
-    new_blocks: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan(Generic[S]):
-    paused: list[S]  # these lose their KV first
-    work: list[Work[S]]  # all for one model, generated tokens first
+    """Either admits a sequence, which may find much of its KV stored, or runs a step."""
+
+    paused: list[S] = field(default_factory=list)  # these give their KV back first
+    admitted: S | None = None
+    work: list[Work[S]] = field(default_factory=list)  # all for one model, generated tokens first
 
 
 class Scheduler(Generic[S]):
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
+        self._turns = Turns()
+        self._chunks: WeakKeyDictionary[Tenant, int] = WeakKeyDictionary()
         self.sequences: list[S] = []  # oldest first
-        self._seconds: dict[Costed, float] = {}  # for each model that has sequences
-        self._last: Costed | None = None
+
+    @property
+    def busy(self) -> set[Tenant]:
+        return set(self._turns.models)
 
     def add(self, sequence: S) -> None:
         self.sequences.append(sequence)
-        self._seconds.setdefault(sequence.model, min(self._seconds.values(), default=0.0))
+        self._turns.arrive(sequence.model)
 
     def remove(self, sequence: S) -> None:
         self.sequences.remove(sequence)
         if not any(other.model is sequence.model for other in self.sequences):
-            del self._seconds[sequence.model]
+            self._turns.leave(sequence.model)
 
-    def record(self, model: Costed, seconds: float) -> None:
-        self._last = model
-        if model in self._seconds:
-            self._seconds[model] += seconds
+    def record(self, plan: Plan[S], seconds: float, paging_seconds: float) -> None:
+        """Notes how long a plan's step took. Paging costs the same whatever the chunk, so it is left out."""
+        model = plan.work[0].sequence.model
+        self._turns.record(model, seconds)
+        if sum(work.count for work in plan.work if not work.generated) >= _SMALLEST_CHUNK:
+            tokens = int(
+                sum(work.count for work in plan.work) * STEP_SECONDS / max(seconds - paging_seconds, 1e-6)
+            )
+            self._chunks[model] = tokens - tokens % _CHUNK_MULTIPLE or max(tokens, _SMALLEST_CHUNK)
 
-    def plan(self) -> Plan[S]:
-        """Needs a sequence to be waiting. The oldest one's model always has a plan."""
-        kv_bytes = sum(sequence.kv_bytes for sequence in self.sequences)
-        plans = (self._plan_for(model, kv_bytes) for model in self._models_in_turn(kv_bytes))
-        return next(plan for plan in plans if plan.work)
+    def plan(self, pinned_bytes: int) -> Plan[S]:
+        """Needs a sequence to be waiting."""
+        return next(plan for plan in self._plans(pinned_bytes) if plan.work or plan.admitted)
 
-    def _models_in_turn(self, kv_bytes: int) -> list[Costed]:
-        models = list(self._seconds)
-        if len(models) == 1:
-            return models
-        together = sum(sum(m.costs.unit_bytes) for m in models) + max(m.costs.scratch_bytes for m in models)
-        turn = 0.0 if together + kv_bytes <= self._budget_bytes else TURN_SECONDS
-        return sorted(models, key=lambda model: self._seconds[model] - turn * (model is self._last))
+    def _plans(self, pinned_bytes: int) -> Iterator[Plan[S]]:
+        models = self._turns.models
+        free = self._budget_bytes - sum(sequence.kv_bytes for sequence in self.sequences)
+        weights = pinned_bytes + sum(model.weight_bytes for model in models if not model.pinned)
+        for model in self._turns.order(weights + max(model.costs.scratch_bytes for model in models) <= free):
+            yield self._plan_for(model, free - working_bytes(model.costs, pinned_bytes, model.pinned))
+        # The oldest began before a pin that leaves it no room. It may finish at the pin's expense.
+        oldest = self.sequences[0].model
+        yield self._plan_for(oldest, free - working_bytes(oldest.costs))
 
-    def _plan_for(self, model: Costed, kv_bytes: int) -> Plan[S]:
-        costs = model.costs
-        room = self._budget_bytes - working_bytes(costs) - kv_bytes
-        tokens_left, slots_left = costs.step_tokens, costs.step_outputs
-        plan: Plan[S] = Plan([], [])
+    def _plan_for(self, model: Tenant, room: int) -> Plan[S]:
+        plan: Plan[S] = Plan()
+        ready: list[S] = []
         for age, sequence in enumerate(self.sequences):
-            if not (tokens_left and slots_left):
+            if len(ready) == model.costs.step_outputs:
                 break
             if sequence.model is not model or sequence in plan.paused:
                 continue
-            work = _next_work(sequence, tokens_left, slots_left)
-            room -= work.new_blocks * costs.kv_block_bytes
-            if room < 0:
+            if not sequence.kv_blocks and _should_wait(sequence, ready):
+                continue
+            left = room - sequence.missing_blocks * model.costs.kv_block_bytes
+            if left < 0:
                 younger = [
                     other
                     for other in self.sequences[age + 1 :]
                     if other.kv_blocks and other not in plan.paused
                 ]
-                if room + sum(other.kv_bytes for other in younger) < 0:
-                    room += work.new_blocks * costs.kv_block_bytes
+                if left + sum(other.kv_bytes for other in younger) < 0:
                     continue
-                while room < 0:
+                while left < 0:
                     plan.paused.append(younger.pop())
-                    room += plan.paused[-1].kv_bytes
-            plan.work.append(work)
-            tokens_left -= work.count
-            slots_left -= work.count if work.generated else max(1, work.outputs)
-        used = costs.step_tokens - tokens_left
-        spare = min(tokens_left, slots_left, _MOST_TOKENS_WITH_GUESSES - used) // max(1, len(plan.work))
-        if spare > 0:
-            plan.work[:] = [_with_guesses(work, spare) for work in plan.work]
-        plan.work.sort(key=lambda work: not work.generated)
+                    left += plan.paused[-1].kv_bytes
+            if not sequence.kv_blocks:
+                plan.admitted = sequence
+                return plan
+            room = left
+            ready.append(sequence)
+        plan.work = _share_out(model, ready, self._chunks.get(model, _FIRST_CHUNK))
         return plan
+
+
+def _should_wait(sequence: Progress, ready: list[S]) -> bool:
+    """Whether a prompt is better begun later: an older one is about to compute a block that it can share,
+    or enough long ones are under way."""
+    reading = [other for other in ready if other.prompt_left]
+    if sum(other.prompt_left > other.model.costs.step_tokens for other in reading) >= _MOST_LONG_PROMPTS:
+        return True
+    ends = ((other, other.computed - other.computed % KV_BLOCK_TOKENS + KV_BLOCK_TOKENS) for other in reading)
+    return any(
+        end <= min(other.prompt_tokens, sequence.first_output) and other.tokens[:end] == sequence.tokens[:end]
+        for other, end in ends
+    )
+
+
+def _share_out(model: Tenant, ready: list[S], chunk: int) -> list[Work[S]]:
+    """A run never crosses the end of its prompt, since the kernels differ on either side of it."""
+    tokens_left, slots_left = model.costs.step_tokens, model.costs.step_outputs
+    oldest_prompt = next((sequence for sequence in ready if sequence.prompt_left), None)
+    # However many short prompts arrive, the oldest keeps half of the chunk.
+    reserved = min(min(chunk, tokens_left) // 2, oldest_prompt.prompt_left) if oldest_prompt else 0
+    works = []
+    for sequence in sorted(ready, key=lambda sequence: sequence.prompt_left):
+        start, generated = sequence.computed, not sequence.prompt_left
+        if generated:
+            count = min(len(sequence.tokens) - start, tokens_left, slots_left)
+        else:
+            reserved *= sequence is not oldest_prompt
+            scored = max(0, sequence.first_output - start) + slots_left
+            count = min(sequence.prompt_left, min(chunk, tokens_left) - reserved, scored)
+        if count > 0 and slots_left:
+            outputs = max(0, start + count - max(start, sequence.first_output))
+            works.append(Work(sequence, count, outputs, generated))
+            tokens_left -= count
+            chunk -= 0 if generated else count
+            slots_left -= count if generated else max(1, outputs)
+    used = model.costs.step_tokens - tokens_left
+    spare = min(tokens_left, slots_left, _MOST_TOKENS_WITH_GUESSES - used) // max(1, len(works))
+    return [_with_guesses(work, spare) for work in works] if spare > 0 else works
 
 
 def _with_guesses(work: Work[S], most: int) -> Work[S]:
@@ -136,19 +187,3 @@ def _with_guesses(work: Work[S], most: int) -> Work[S]:
         return work
     count = min(most, len(sequence.guesses), -len(sequence.tokens) % KV_BLOCK_TOKENS)
     return replace(work, count=work.count + count, outputs=work.outputs + count)
-
-
-def _next_work(sequence: S, tokens_left: int, slots_left: int) -> Work[S]:
-    """A run never crosses the end of the prompt, since the kernels differ on either side of it."""
-    start = sequence.computed
-    generated = start >= sequence.prompt_tokens
-    if generated:
-        stop = min(len(sequence.tokens), start + tokens_left, start + slots_left)
-    else:
-        stop = min(
-            sequence.prompt_tokens, start + tokens_left, max(start, sequence.first_output) + slots_left
-        )
-    outputs = max(0, stop - max(start, sequence.first_output))
-    # Room for all its tokens is taken at once, so a prompt that can't finish is not begun.
-    new_blocks = blocks_for(len(sequence.tokens)) - len(sequence.kv_blocks)
-    return Work(sequence, stop - start, outputs, generated, new_blocks)

@@ -12,17 +12,21 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // KV_BLOCK_TOKENS)
 
 
-def working_bytes(costs: Costs) -> int:
-    """The least that a model runs in, apart from KV: its scratch, and a slot to stream units through."""
-    return costs.scratch_bytes + max(costs.unit_bytes)
+def working_bytes(costs: Costs, pinned_bytes: int = 0, pinned: bool = False) -> int:
+    """The least that a model runs in, apart from KV: its scratch, all pinned weights, and unless it is
+    pinned itself, a slot to stream its units through."""
+    return costs.scratch_bytes + pinned_bytes + (0 if pinned else max(costs.unit_bytes))
 
 
-def tokens_that_fit(costs: Costs, budget_bytes: int) -> int:
-    return max(0, budget_bytes - working_bytes(costs)) // costs.kv_block_bytes * KV_BLOCK_TOKENS
+def tokens_that_fit(costs: Costs, budget_bytes: int, pinned_bytes: int = 0, pinned: bool = False) -> int:
+    room = budget_bytes - working_bytes(costs, pinned_bytes, pinned)
+    return max(0, room) // costs.kv_block_bytes * KV_BLOCK_TOKENS
 
 
-def smallest_budget(device: Device, program: Program, tokens: int) -> int:
+def smallest_budget(
+    device: Device, program: Program, tokens: int, pinned_bytes: int = 0, pinned: bool = False
+) -> int:
     def fits(kib: int) -> bool:
-        return tokens_that_fit(device.costs(program, kib * _KIB), kib * _KIB) >= tokens
+        return tokens_that_fit(device.costs(program, kib * _KIB), kib * _KIB, pinned_bytes, pinned) >= tokens
 
     return bisect_left(range(1 << 34), True, lo=1, key=fits) * _KIB

@@ -1,92 +1,59 @@
-"""Carries the policy out on a device, and charges every byte to its ledger first."""
+"""Carries the policies out on a device, and charges every byte to its ledger first."""
 
 import time
 from collections import deque
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from math import inf
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from nexamux.backends.device import Device, Runner, Step
-from nexamux.backends.program import Program
+from nexamux.backends.device import Device, Step
+from nexamux.memory.forecast import Forecast
+from nexamux.memory.kv import KVStore
 from nexamux.memory.ledger import Ledger
-from nexamux.memory.policy import Holding, units_to_keep, victims
+from nexamux.memory.policy import units_to_evict, units_to_keep
+from nexamux.memory.tenant import Tenant
 from nexamux.status import Eviction
-from nexamux.weights.file import ModelFile
 
 _EVICTIONS_KEPT = 50
-
-
-class Tenant(Holding):
-    """A model, as one device's memory sees it."""
-
-    def __init__(self, name: str, device: Device, program: Program, file: ModelFile) -> None:
-        self.name = name
-        self.program = program
-        self.file = file
-        self.costs = device.costs(program, device.budget_bytes)
-        self.kv_blocks = 0
-        self.retired = False  # no longer offered: released once its last request ends
-        self.device = device
-        super().__init__(self.costs.unit_bytes)
-
-    @cached_property
-    def runner(self) -> Runner:
-        return self.device.open(self.program, self.file)
-
-    def close_runner(self) -> None:
-        if runner := self.__dict__.pop("runner", None):
-            runner.close()
+# For this long, a conversation that can't be spilled is worth more than an idle model's weights.
+_CONVERSATION_SECONDS = 600
 
 
 class Pager:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, host_budget_bytes: int = 0) -> None:
         self.device = device
         self.ledger = Ledger(device.budget_bytes)
+        self.host = Ledger(host_budget_bytes)
+        self.kv = KVStore(self.ledger, self.host, lambda size: self._make_room(size, "KV"))
+        self.tenants: list[Tenant] = []  # that may hold memory; the selected one is last
+        self.pinned_bytes = 0
         self.scratch_bytes = 0
-        self.kv_bytes = 0
         self.paged_in_bytes = 0
+        self.paging_seconds = 0.0
         self.evicted_bytes = 0
         self.evictions: deque[Eviction] = deque(maxlen=_EVICTIONS_KEPT)
-        self.tenants: list[Tenant] = []  # least recently used first
+        self._forecast: Forecast[Tenant] = Forecast()
         self._busy: Collection[Tenant] = ()
 
     def select(self, tenant: Tenant, busy: Collection[Tenant]) -> None:
-        """Makes `tenant` the one that the calls below serve. The `busy` are spared where possible."""
-        if tenant in self.tenants:
-            self.tenants.remove(tenant)
-        self.tenants.append(tenant)
+        """Makes `tenant` the one that room is made for. The `busy` are spared where possible."""
+        if self.tenants[-1:] != [tenant]:
+            self.tenants = [*(other for other in self.tenants if other is not tenant), tenant]
+            self._forecast.record(tenant)
         self._busy = busy
         if (growth := tenant.costs.scratch_bytes - self.scratch_bytes) > 0:
-            self._make_room(growth, f"scratch for {tenant.name}")
+            self._make_room(growth, "scratch")
             self._resize_scratch(tenant.costs.scratch_bytes)
-
-    def new_kv_block(self) -> int:
-        tenant = self.tenants[-1]
-        size = tenant.costs.kv_block_bytes
-        self._make_room(size, f"KV for {tenant.name}")
-        with self.ledger.charging(size):
-            block = tenant.runner.new_kv_block()
-        tenant.kv_blocks += 1
-        self.kv_bytes += size
-        return block
-
-    def free_kv_blocks(self, tenant: Tenant, blocks: list[int]) -> None:
-        while blocks:
-            tenant.runner.free_kv_block(blocks.pop())
-            tenant.kv_blocks -= 1
-            self.kv_bytes -= tenant.costs.kv_block_bytes
-            self.ledger.refund(tenant.costs.kv_block_bytes)
 
     def run(self, step: Step) -> NDArray[np.float32]:
         """Runs each stretch of resident units in one call, and pages the others in on the way."""
         tenant = self.tenants[-1]
         runner = tenant.runner
         stop = len(tenant.unit_bytes) if any(run.outputs for run in step.runs) else tenant.program.layers
-        whole = tenant.resident.issuperset(range(stop))
-        kept = tenant.resident if whole else self._plan(tenant, stop)
+        kept = tenant.resident if tenant.resident.issuperset(range(stop)) else self._plan(tenant, stop)
         runner.begin(step)
         start = 0
         for unit in [unit for unit in range(stop) if unit not in tenant.resident]:
@@ -101,32 +68,69 @@ class Pager:
             runner.run(start, stop)
         return runner.finish()
 
-    def release(self, tenant: Tenant, reason: str) -> None:
-        """Gives back all of a model that has no KV left."""
+    def preload(self) -> None:
+        """Pages in as much of the selected model as would stay."""
+        tenant = self.tenants[-1]
+        for unit in sorted(self._plan(tenant, len(tenant.unit_bytes)) - tenant.resident):
+            self._page_in(tenant, unit)
+
+    def unload(self, tenant: Tenant, reason: str) -> None:
+        """Gives back all that a model with no sequence has on the device. Its conversations are spilled."""
         for unit in list(tenant.resident):
             self._evict(tenant, unit, reason)
+        self.kv.vacate(self.ledger.budget_bytes, inf, tenant)
         tenant.close_runner()
-        if tenant in self.tenants:
-            self.tenants.remove(tenant)
+        if not any(other.resident or other.kv_bytes for other in self.tenants):
+            self._resize_scratch(0)
+
+    def forget(self, tenant: Tenant, reason: str) -> None:
+        """Unloads a model, and drops its conversations too."""
+        self.kv.forget(tenant)
+        self.unload(tenant, reason)
+        self.tenants = [other for other in self.tenants if other is not tenant]
+        self._forecast.forget(tenant)
 
     def _plan(self, tenant: Tenant, stop: int) -> set[int]:
         """Chooses the units to keep, and makes room for them and for the one being streamed."""
-        room = self.ledger.budget_bytes - tenant.costs.scratch_bytes - self.kv_bytes
+        pins = sum(other.bytes_of(other.resident) for other in self.tenants[:-1] if other.pinned)
+        room = self.ledger.budget_bytes - tenant.costs.scratch_bytes - self.kv.busy_bytes - pins
         kept = units_to_keep(tenant.unit_bytes, room)
         for unit in tenant.resident - kept:
-            self._evict(tenant, unit, f"KV for {tenant.name}")
+            self._evict(tenant, unit, f"KV of {tenant.name}")
         wanted = set(range(stop)) - tenant.resident
         slot = max((tenant.unit_bytes[unit] for unit in wanted - kept), default=0)
-        self._make_room(tenant.bytes_of(wanted & kept) + slot, f"weights of {tenant.name}", own_weights=False)
+        self._make_room(tenant.bytes_of(wanted & kept) + slot, "weights", own_weights=False)
         return kept
 
     def _make_room(self, size: int, purpose: str, own_weights: bool = True) -> None:
+        """Takes what is cheapest to get back first."""
         *others, tenant = self.tenants
-        if size > self.ledger.free_bytes and self.scratch_bytes > tenant.costs.scratch_bytes:
+        if size <= self.ledger.free_bytes:
+            return
+        if self.scratch_bytes > tenant.costs.scratch_bytes:
             self._resize_scratch(tenant.costs.scratch_bytes)
-        candidates = self.tenants if own_weights else others
-        for victim, unit in victims(candidates, {tenant, *self._busy}, size - self.ledger.free_bytes):
-            self._evict(victim, unit, purpose)
+        purpose = f"{purpose} of {tenant.name}"
+        unpinned = [other for other in others if other.resident and not other.pinned]
+        own = [tenant] if own_weights else []
+        self.kv.vacate(size, time.monotonic() - _CONVERSATION_SECONDS)
+        self._take_weights([other for other in unpinned if other not in self._busy], size, purpose)
+        self.kv.vacate(size, inf)
+        self._take_weights(unpinned, size, purpose)
+        self._take_weights(own, size, purpose)
+        # Only a reply that began before a pin, and has no other way to finish, gets this far.
+        self._take_weights(others, size, purpose)
+
+    def _take_weights(self, tenants: Sequence[Tenant], size: int, purpose: str) -> None:
+        if size <= self.ledger.free_bytes or not tenants:
+            return
+        order, why = self._forecast.eviction_order(tenants)
+        for victim in sorted(order, key=lambda victim: victim.priority):
+            if victim.priority < max(other.priority for other in tenants):
+                reason = f"{purpose}; lower priority"
+            else:
+                reason = f"{purpose}; {why}" if len(tenants) > 1 else purpose
+            for unit in units_to_evict(victim.unit_bytes, victim.resident, size - self.ledger.free_bytes):
+                self._evict(victim, unit, reason)
 
     def _resize_scratch(self, size: int) -> None:
         growth = size - self.scratch_bytes
@@ -136,11 +140,12 @@ class Pager:
         self.scratch_bytes = size
 
     def _page_in(self, tenant: Tenant, unit: int) -> None:
-        size = tenant.unit_bytes[unit]
+        size, started = tenant.unit_bytes[unit], time.monotonic()
         with self.ledger.charging(size):
             tenant.runner.page_in(unit)
         tenant.resident.add(unit)
         self.paged_in_bytes += size
+        self.paging_seconds += time.monotonic() - started
 
     def _evict(self, tenant: Tenant, unit: int, reason: str) -> None:
         size = tenant.unit_bytes[unit]

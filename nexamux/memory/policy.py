@@ -1,28 +1,13 @@
-"""Which weights stay. Pure: sizes in, decisions out.
+"""Which of a model's weights stay. Pure: sizes in, decisions out. `forecast.py` chooses between models.
 
-Between models, the least recently used gives way first, and only as much as is needed. Within a model
-that would be the worst choice, since a forward pass is a cycle and LRU would always evict the layer
-needed next. So each model ranks its units once, and holds the best of them that it has room for.
+A forward pass is a cycle, on which LRU would always evict the layer needed next. So each model ranks
+its units once, and holds the best of them that it has room for.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from functools import cache
-from typing import TypeVar
 
 _GOLDEN_RATIO = 0.6180339887498949
-
-
-@dataclass(eq=False)
-class Holding:
-    unit_bytes: Sequence[int]
-    resident: set[int] = field(default_factory=set)
-
-    def bytes_of(self, units: Collection[int]) -> int:
-        return sum(self.unit_bytes[unit] for unit in units)
-
-
-H = TypeVar("H", bound=Holding)
 
 
 @cache
@@ -44,14 +29,11 @@ def units_to_keep(unit_bytes: Sequence[int], room_bytes: int) -> set[int]:
     return kept
 
 
-def victims(
-    least_recent_first: Sequence[H], busy: Collection[Hashable], needed_bytes: int
-) -> Iterator[tuple[H, int]]:
-    """Units that free `needed_bytes`, or all there are. Models with requests waiting go last."""
-    for holding in sorted(least_recent_first, key=lambda holding: holding in busy):
-        for unit in reversed(ranked_units(len(holding.unit_bytes))):
-            if needed_bytes <= 0:
-                return
-            if unit in holding.resident:
-                needed_bytes -= holding.unit_bytes[unit]
-                yield holding, unit
+def units_to_evict(unit_bytes: Sequence[int], resident: Collection[int], needed_bytes: int) -> list[int]:
+    """The worst-ranked units that free `needed_bytes`, or all there are."""
+    units = []
+    for unit in reversed(ranked_units(len(unit_bytes))):
+        if needed_bytes > 0 and unit in resident:
+            needed_bytes -= unit_bytes[unit]
+            units.append(unit)
+    return units

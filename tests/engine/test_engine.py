@@ -7,6 +7,7 @@ import pytest
 
 from nexamux.backends.select import open_device
 from nexamux.engine.engine import Engine
+from nexamux.engine.options import ModelOptions
 from nexamux.engine.request import PromptScored, Request, Sampling, Token
 from nexamux.errors import ModelError, RequestError
 from nexamux.memory.fit import smallest_budget
@@ -28,11 +29,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def serve(folder, budget, backend="cpu", threads=None):
-    return Engine(open_device(backend, budget, threads), [folder])
+def serve(folder, budget, backend="cpu", threads=None, **options):
+    return Engine(open_device(backend, budget, threads), [folder], **options)
 
 
 def by_name(engine):
+    engine.catalog.refresh()
     return {model.name: model for model in engine.status().models}
 
 
@@ -54,11 +56,13 @@ def test_text_is_the_same_alone_batched_and_paused(folder, backend):
 
     with serve(folder, 64 * MIB, backend) as engine:
         alone = [submit(engine, index).tokens() for index in range(5)]
+    with serve(folder, 64 * MIB, backend) as engine:
         assert [reply.tokens() for reply in [submit(engine, index) for index in range(5)]] == alone
         model = engine.catalog.find("a")
         tight = smallest_budget(model.device, model.program, 128)  # the five need 352 tokens of KV
-    with serve(folder, tight, backend) as engine:
-        assert [reply.tokens() for reply in [submit(engine, index) for index in range(5)]] == alone
+    for host_budget in (0, 64 * MIB):  # a paused reply's KV is rebuilt, or comes back
+        with serve(folder, tight, backend, host_budget=host_budget) as engine:
+            assert [reply.tokens() for reply in [submit(engine, index) for index in range(5)]] == alone
 
 
 def test_the_least_recently_used_model_gives_only_what_is_needed(folder):
@@ -187,3 +191,44 @@ def test_guessing_saves_steps_and_changes_nothing(folder, backend, temperature):
     (plain, plain_steps), (guessed, guessed_steps) = results
     assert guessed == plain
     assert guessed_steps < plain_steps - 10
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_a_spilled_prompt_comes_back_and_gives_the_same_scores(folder, backend, kv_type):
+    def ask(name):
+        reply = Reply(engine, name, PROMPT * 2, max_tokens=4, top_logprobs=2, **SEEDED)
+        reply.tokens()
+        return reply.seen[:-1], reply.seen[-1].cached_tokens
+
+    with serve(folder, 3 * MIB // 2, backend, kv_type=kv_type) as engine:
+        cold, cached_tokens = ask("a")
+        assert cached_tokens == ask("b")[1] == 0
+        assert by_name(engine)["a"].spilled_bytes > 0 == by_name(engine)["a"].resident_bytes
+        assert ask("a") == (cold, 2 * len(PROMPT) - 1)
+
+
+def test_a_pin_stays_and_pins_that_cannot_fit_are_refused_with_the_sum(folder, backend):
+    with serve(folder, (folder / "a.gguf").stat().st_size * 7 // 4, backend) as engine:
+        a, b = engine.catalog.find("a"), engine.catalog.find("b")
+        engine.configure({a: ModelOptions(pin=True)})
+        with pytest.raises(RequestError, match=r"a [\d.]+ MiB \+ b [\d.]+ MiB \+ .* = [\d.]+ MiB, but"):
+            engine.configure({b: ModelOptions(pin=True, priority=3)})
+        Reply(engine, "b", PROMPT, max_tokens=2).tokens()
+        models = by_name(engine)
+        assert models["a"].resident_bytes == models["a"].weight_bytes
+        assert (models["b"].pinned, models["b"].priority) == (False, 0)
+
+
+def test_an_idle_model_gives_everything_back_and_keeps_its_conversation(folder, backend):
+    with serve(folder, 64 * MIB, backend) as engine:
+        model = engine.catalog.find("a")
+        engine.preload(model)
+        assert by_name(engine)["a"].resident_bytes == model.weight_bytes
+        engine.unload(model)
+        assert engine.status().devices[0].used_bytes == 0
+        engine.configure({model: ModelOptions(ttl=0.05)})
+        Reply(engine, "a", PROMPT, max_tokens=2).tokens()
+        wait_until(lambda: engine.status().devices[0].used_bytes == 0)
+        reply = Reply(engine, "a", PROMPT, max_tokens=2)
+        reply.tokens()
+        assert reply.seen[-1].cached_tokens == len(PROMPT) - 1

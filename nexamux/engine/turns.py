@@ -1,0 +1,61 @@
+"""Which model has the device. Pure: its only clock is the sum of the steps' durations.
+
+Models take turns, the one that has waited longest first. Those that fit in the budget together change
+at every step; those that don't keep the device long enough to pay for their page-in.
+"""
+
+from collections.abc import Collection
+
+from nexamux.memory.tenant import Tenant
+
+TURN_SECONDS = 0.5
+# A new request for another model cuts a turn to this, and moves its model up the line by the lead.
+HURRIED_TURN_SECONDS = 0.15
+_NEWCOMER_LEAD_SECONDS = 5.0
+_SECONDS_PER_PRIORITY = 0.1
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._waiting_since: dict[Tenant, float] = {}  # for each model that has sequences
+        self._newcomers: set[Tenant] = set()
+        self._current: Tenant | None = None
+        self._turn_began = 0.0
+
+    @property
+    def models(self) -> Collection[Tenant]:
+        return self._waiting_since.keys()
+
+    def arrive(self, model: Tenant) -> None:
+        if model is not self._current:
+            self._waiting_since.setdefault(model, self._now)
+            self._newcomers.add(model)
+
+    def leave(self, model: Tenant) -> None:
+        del self._waiting_since[model]
+        self._newcomers.discard(model)
+        if model is self._current:
+            self._current = None
+
+    def record(self, model: Tenant, seconds: float) -> None:
+        if model is not self._current:
+            self._current, self._turn_began = model, self._now
+        self._now += seconds
+        self._waiting_since[model] = self._now
+        self._newcomers.discard(model)
+
+    def order(self, fit_together: bool) -> list[Tenant]:
+        """Every model with sequences, the one whose turn it is first."""
+        since, current = self._waiting_since, self._current
+        line = sorted(
+            since, key=lambda model: since[model] - _NEWCOMER_LEAD_SECONDS * (model in self._newcomers)
+        )
+        if current is None:
+            return line
+        line.remove(current)
+        turn = 0.0 if fit_together else TURN_SECONDS
+        turn += _SECONDS_PER_PRIORITY * (current.priority - min(model.priority for model in since))
+        if self._newcomers:
+            turn = min(turn, HURRIED_TURN_SECONDS)
+        return [current, *line] if self._now - self._turn_began < turn else [*line, current]
