@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -77,7 +77,12 @@ class Timing:
 
 
 def timed_completion(
-    daemon: Daemon, model: Path, prompt: list[int] | str, tokens: int, **options: object
+    daemon: Daemon,
+    model: Path,
+    prompt: list[int] | str,
+    tokens: int,
+    after_chunk: Callable[[], object] | None = None,
+    **options: object,
 ) -> Timing:
     """Streams a completion. Nothing is parsed until it ends, since this process shares the cores."""
     body = {"model": model.stem, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
@@ -90,7 +95,12 @@ def timed_completion(
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(response.read().decode())
-        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+        lines = []
+        for line in response:
+            if line.startswith(b"data: {"):
+                lines.append((time.perf_counter(), line))
+                if after_chunk:
+                    after_chunk()
     *chunks, last = [json.loads(line[6:]) for _, line in lines]
     text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
     return Timing(started, [at for at, _ in lines[:-1]], last["usage"]["completion_tokens"], text)

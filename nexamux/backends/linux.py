@@ -1,4 +1,4 @@
-"""Every Linux-only call in the Python code: cores, cgroup limits and anonymous memory."""
+"""Every Linux-only call in the Python code: cores, cgroup limits, anonymous memory and the page cache."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ def physical_cores(root: Path = ROOT) -> list[int]:
     """One allowed CPU of each core, performance cores first, and no more than the CPU quota pays for."""
     efficient = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))
     ranks: dict[str, tuple[bool, int, int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in allowed_cpus():
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
         ranks.setdefault(siblings, (cpu in efficient, -int(_read(folder / "cpu_capacity") or 0), cpu))
@@ -39,9 +39,28 @@ def available_memory(root: Path = ROOT) -> int:
     return available
 
 
-def pin_thread(cpu: int) -> None:
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def pin_thread(*cpus: int) -> None:
     with suppress(OSError):  # a sandbox may forbid it, which costs only speed
-        os.sched_setaffinity(0, {cpu})
+        os.sched_setaffinity(0, cpus)
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # a file system that can't tell is left alone
+    return True
+
+
+def read_into_cache(fd: int, offset: int, count: int) -> None:
+    """Unlike `posix_fadvise`, this has no limit on its length, and fills the cache with large pages."""
+    with Path(os.devnull).open("wb", buffering=0) as nowhere:
+        while count and (sent := os.sendfile(nowhere.fileno(), fd, offset, count)):
+            offset, count = offset + sent, count - sent
 
 
 def anonymous_memory(size: int, populate: bool = False) -> mmap.mmap:

@@ -14,6 +14,7 @@ from nexamux.memory.forecast import Forecast
 from nexamux.memory.kv import KVStore
 from nexamux.memory.ledger import Ledger
 from nexamux.memory.policy import units_to_evict, units_to_keep
+from nexamux.memory.readahead import ReadAhead
 from nexamux.memory.tenant import Tenant
 from nexamux.status import Eviction
 
@@ -36,6 +37,7 @@ class Pager:
         self.evicted_bytes = 0
         self.evictions: deque[Eviction] = deque(maxlen=_EVICTIONS_KEPT)
         self._forecast: Forecast[Tenant] = Forecast()
+        self._read_ahead = ReadAhead()
         self._busy: Collection[Tenant] = ()
 
     def select(self, tenant: Tenant, busy: Collection[Tenant]) -> None:
@@ -56,7 +58,8 @@ class Pager:
         kept = tenant.resident if tenant.resident.issuperset(range(stop)) else self._plan(tenant, stop)
         runner.begin(step)
         start = 0
-        for unit in [unit for unit in range(stop) if unit not in tenant.resident]:
+        missing = [unit for unit in range(stop) if unit not in tenant.resident]
+        for unit in self._read_ahead.through(tenant, missing):
             if start < unit:
                 runner.run(start, unit)
             self._page_in(tenant, unit)
@@ -71,7 +74,8 @@ class Pager:
     def preload(self) -> None:
         """Pages in as much of the selected model as would stay."""
         tenant = self.tenants[-1]
-        for unit in sorted(self._plan(tenant, len(tenant.unit_bytes)) - tenant.resident):
+        missing = sorted(self._plan(tenant, len(tenant.unit_bytes)) - tenant.resident)
+        for unit in self._read_ahead.through(tenant, missing):
             self._page_in(tenant, unit)
 
     def unload(self, tenant: Tenant, reason: str) -> None:

@@ -27,6 +27,12 @@ class Tenant:
         return sum(self.unit_bytes[unit] for unit in units)
 
     @cached_property
+    def probes(self) -> list[int]:
+        """For each unit, a byte of the file far from its neighbours, to tell whether it is cached."""
+        largest = (max(unit.tensors(), key=lambda tensor: tensor.nbytes) for unit in self.program.units)
+        return [tensor.offset + tensor.nbytes // 2 for tensor in largest]
+
+    @cached_property
     def runner(self) -> Runner:
         return self.device.open(self.program, self.file)
 

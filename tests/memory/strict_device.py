@@ -9,6 +9,8 @@ from nexamux.backends.device import Costs
 from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.memory.tenant import Tenant
 
+NO_FILE = SimpleNamespace(fd=-1)
+
 
 class StrictDevice:
     def __init__(self, budget_bytes):
@@ -17,7 +19,9 @@ class StrictDevice:
         self.scratch = 0
 
     def tenant(self, name, costs: Costs):
-        return Tenant(name, self, SimpleNamespace(costs=costs, layers=len(costs.unit_bytes) - 1), None)
+        unit = SimpleNamespace(tensors=lambda: [SimpleNamespace(offset=0, nbytes=0)])
+        units = [unit] * len(costs.unit_bytes)
+        return Tenant(name, self, SimpleNamespace(costs=costs, units=units, layers=len(units) - 1), NO_FILE)
 
     def allocate(self, size):
         self.allocated += size

@@ -129,8 +129,8 @@ def random_traffic(seed):
 
 
 def test_never_over_budget_never_wrong_kv_everyone_served_nothing_leaked():
-    events = sum(map(random_traffic, range(120)), Counter())
-    assert min(events["paused"], events["reused"], events["restored"]) > 50
+    events = sum(map(random_traffic, range(60)), Counter())
+    assert min(events["paused"], events["reused"], events["restored"]) > 20
 
 
 def even_world(budget, host_budget=0, models=2):

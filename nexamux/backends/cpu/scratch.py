@@ -8,7 +8,7 @@ from nexamux.backends.program import Attention, Buffer, Linear, Program
 
 # (tokens, outputs) of a step, largest first. Past 270 tokens, prefill gains nothing. Token counts
 # are multiples of the kernels' tiles.
-_STEP_SIZES = ((270, 32), (120, 16), (60, 8), (30, 4), (20, 2), (10, 1), (5, 1), (1, 1))
+_STEP_SIZES = ((270, 32), (120, 16), (60, 8), (30, 8), (30, 4), (20, 2), (10, 1), (5, 1), (1, 1))
 _PARTS_OF_BUDGET = 8
 MOST_BYTES = 1 << 30
 

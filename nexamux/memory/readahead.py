@@ -1,0 +1,37 @@
+"""Keeps the disk busy while the device computes, when the page cache doesn't hold a model."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from nexamux.backends import linux
+from nexamux.memory.tenant import Tenant
+from nexamux.weights.file import ModelFile
+from nexamux.weights.tensor import Tensor
+
+# Far enough to hide a layer's compute, and little enough to stay cached where RAM is short.
+_AHEAD_BYTES = 96 << 20
+_READERS = 2
+
+
+class ReadAhead:
+    def __init__(self) -> None:
+        # A new thread would otherwise inherit the engine's one core.
+        self._readers = ThreadPoolExecutor(_READERS, "reader", linux.pin_thread, tuple(linux.allowed_cpus()))
+
+    def through(self, tenant: Tenant, units: Sequence[int]) -> Iterator[int]:
+        """Yields the units, having started on those that come soon after each."""
+        upcoming, started_bytes = deque(units), 0
+        for unit in units:
+            while upcoming and started_bytes < tenant.unit_bytes[unit] + _AHEAD_BYTES:
+                started_bytes += tenant.unit_bytes[upcoming[0]]
+                probe, tensors = tenant.probes[upcoming[0]], tenant.program.units[upcoming.popleft()].tensors
+                if not linux.is_cached(tenant.file.fd, probe):
+                    self._readers.submit(_read, tenant.file, tensors())
+            started_bytes -= tenant.unit_bytes[unit]
+            yield unit
+
+
+def _read(file: ModelFile, tensors: list[Tensor]) -> None:
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        linux.read_into_cache(file.fd, tensor.offset, tensor.nbytes)

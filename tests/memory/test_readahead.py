@@ -1,0 +1,36 @@
+import os
+from contextlib import closing
+
+import pytest
+
+from nexamux.backends import linux
+from nexamux.backends.select import open_device
+from nexamux.engine.model import Model
+from nexamux.memory.pager import Pager
+from nexamux.memory.readahead import ReadAhead
+from tests.daemon import wait_until
+from tests.model_files import write_tiny_model
+
+
+def test_later_units_are_read_while_the_first_is_in_use(tmp_path, monkeypatch):
+    read, read_into_cache = [], linux.read_into_cache
+    monkeypatch.setattr(
+        linux, "read_into_cache", lambda *where: (read_into_cache(*where), read.append(where[1]))
+    )
+    with closing(open_device("cpu", 1 << 26, 1)) as device:
+        model = Model(write_tiny_model(tmp_path / "m.gguf", layers=6), Pager(device))
+    assert list(ReadAhead().through(model, [1, 5])) == [1, 5]
+    assert not read  # it has just been written, so it is cached
+
+    def drop():
+        os.fsync(model.file.fd)
+        os.posix_fadvise(model.file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    drop()
+    if linux.is_cached(model.file.fd, model.probes[5]):
+        pytest.skip("This file system keeps everything in memory.")
+    wait_until(lambda: linux.is_cached(model.file.fd, model.probes[5]))  # asking starts a read
+    drop()
+    assert next(ReadAhead().through(model, [5, 0])) == 5
+    wait_until(lambda: model.file.tensors["blk.5.ffn_down.weight"].offset in read)
+    assert linux.is_cached(model.file.fd, model.file.tensors["blk.5.ffn_down.weight"].offset)
