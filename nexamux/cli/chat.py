@@ -4,10 +4,9 @@ import json
 import sys
 from collections.abc import Iterator
 from importlib import import_module
-from urllib.parse import quote
 
 from nexamux.cli import defaults
-from nexamux.cli.connection import Url, fetch_lines
+from nexamux.cli.connection import Url, fetch_lines, post
 from nexamux.cli.terminal import printable
 from nexamux.errors import NexaMuxError
 
@@ -20,7 +19,7 @@ def chat(
     /,
     *,
     system: str | None = None,
-    temperature: float = 0.7,
+    temperature: float | None = None,
     max_tokens: int | None = None,
     url: Url = defaults.URL,
 ) -> None:
@@ -35,15 +34,16 @@ def chat(
     system
         A system message to start with.
     temperature
-        0 always takes the likeliest token.
+        0 always takes the likeliest token. By default the model's setting, or else 0.7.
     max_tokens
         The longest reply.
     """
+    # This also fails on a wrong name or a missing daemon before anything has been typed.
+    settings = post(url, "/models/show", {"model": model})["settings"]
+    temperature = settings.get("temperature", 0.7) if temperature is None else temperature
     options = {"model": model, "temperature": temperature, "max_tokens": max_tokens, "stream": True}
     history = [{"role": "system", "content": system}] if system else []
     if prompt is None and sys.stdin.isatty():
-        # Fail on a wrong name or a missing daemon before anything has been typed.
-        list(fetch_lines(url, f"/v1/models/{quote(model, errors='replace')}"))
         _converse(url, options, history)
     else:
         _turn(url, options, history, sys.stdin.read() if prompt is None else prompt)

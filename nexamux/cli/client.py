@@ -13,6 +13,15 @@ COMMANDS = {
     "bench": "Time a model file. Needs no daemon.",
     "perplexity": "Score a text with a model file. Needs no daemon.",
 }
+CONTROLS = {
+    "pin": "Load a model's weights, and keep them.",
+    "unpin": "Let a model's weights be evicted again.",
+    "load": "Page a model in ahead of its first request.",
+    "unload": "Give back a model's weights.",
+    "set_": "Show or change a model's priority, TTL, context and sampling defaults.",
+    "alias": "Serve a model under another name too, with its own sampling defaults.",
+    "unalias": "Remove an alias.",
+}
 
 app = App(
     name="nexamux",
@@ -22,6 +31,8 @@ app = App(
 )
 for name, summary in COMMANDS.items():
     app.command(f"nexamux.cli.{name}:{name}", help=summary)
+for name, summary in CONTROLS.items():
+    app.command(f"nexamux.cli.control:{name}", name=name.rstrip("_"), help=summary, group="Until a restart")
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from cyclopts import Parameter
@@ -45,6 +45,13 @@ def fetch_lines(url: str, path: str, body: object = None, timeout: float | None 
             if response.status != 200:
                 raise _refusal(url, response)
             yield from response
+
+
+def post(url: str, path: str, body: object) -> dict[str, Any]:
+    try:
+        return dict(json.loads(b"".join(fetch_lines(url, path, body))))
+    except (ValueError, TypeError):
+        raise not_a_daemon(url) from None
 
 
 def not_a_daemon(url: str) -> NexaMuxError:

@@ -1,5 +1,7 @@
 """`nexamuxd`."""
 
+from collections.abc import Sequence
+
 from cyclopts import App
 
 from nexamux import __version__
@@ -18,7 +20,13 @@ def run(*, settings: Settings | None = None) -> None:
     # Imported late: NumPy must load after `launch` has limited its threads.
     from nexamux.cli.serve import serve
 
-    serve(settings or Settings())
+    serve(settings or Settings(), parse_settings)
+
+
+def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
+    """From the command line, the variables, and the config file as it is now."""
+    _, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+    return bound.arguments.get("settings") or Settings()
 
 
 def main() -> None:

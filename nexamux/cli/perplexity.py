@@ -74,5 +74,5 @@ def perplexity(
                 if isinstance(event, PromptScored):
                     logprobs += [score.logprob for score in event.scores[-scored:]]
     value = np.exp(-np.mean(logprobs))
-    error = value * np.std(logprobs) / len(logprobs) ** 0.5
-    print(f"perplexity {value:.4f} ± {error:.4f} over {len(logprobs)} tokens")
+    margin = value * np.std(logprobs) / len(logprobs) ** 0.5
+    print(f"perplexity {value:.4f} ± {margin:.4f} over {len(logprobs)} tokens")

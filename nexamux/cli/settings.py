@@ -2,29 +2,34 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from cyclopts import App, ArgumentCollection, Parameter, Token, config, validators
 
 from nexamux.cli import defaults
+from nexamux.cli.config_file import ConfigFile, read_config
 from nexamux.errors import NexaMuxError
 from nexamux.sizes import Share, parse_budget
 
 _PREFIX = "NEXAMUX_"
 
 
-def _budget(_: object, tokens: Sequence[Token]) -> int | Share:
+def _budget(_: object, tokens: Sequence[Token], name: str = "budget") -> int | Share:
     [token] = tokens
     try:
         return parse_budget(token.value)
     except NexaMuxError as error:
-        origin = token.keyword if token.source in ("cli", "env") else f"budget in {token.source}"
+        origin = token.keyword if token.source in ("cli", "env") else f"{name} in {token.source}"
         raise NexaMuxError(f"{origin}: {error}") from None
+
+
+def _host_budget(kind: object, tokens: Sequence[Token]) -> int | Share:
+    nothing = re.fullmatch(r"0+(\.0*)?\s*(%|[kmgt]?i?b?)", tokens[0].value.strip().lower())
+    return 0 if nothing else _budget(kind, tokens, "host_budget")
 
 
 def _check_origin(_: object, origin: str) -> None:
@@ -33,6 +38,7 @@ def _check_origin(_: object, origin: str) -> None:
 
 
 _NO_DEFAULT = Parameter(show_default=False)
+_SIZE = Parameter(n_tokens=1, accepts_keys=False, metavar="SIZE")
 _Origin = Annotated[str, Parameter(validator=_check_origin)]
 Positive = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
@@ -44,11 +50,16 @@ class Settings:
     """A folder of GGUF files, searched recursively, or one file; may be repeated.
     By default ~/.local/share/nexamux/models, where `nexamux pull` writes."""
 
-    budget: Annotated[
-        int | Share | None, Parameter(converter=_budget, n_tokens=1, accepts_keys=False, metavar="SIZE")
-    ] = None
+    budget: Annotated[int | Share | None, _SIZE, Parameter(converter=_budget)] = None
     """Cap on weights, KV and scratch together, such as 512MiB, 4GB or 80%.
     By default 85% of free VRAM or, on the CPU, 40% of available RAM."""
+
+    host_budget: Annotated[int | Share | None, _SIZE, Parameter(converter=_host_budget)] = None
+    """Cap on the KV that waits in RAM after leaving the budget; 0 keeps none.
+    By default 40% of available RAM or, on the CPU, 10%."""
+
+    kv_type: Literal["f16", "q8_0"] = "f16"
+    """`q8_0` takes about half the memory, and changes answers slightly."""
 
     context: Positive | None = None
     """Most tokens that a sequence may hold. By default the model's own, lowered to what the budget holds."""
@@ -61,6 +72,9 @@ class Settings:
 
     speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
     """Guess tokens from earlier text and verify them in one step. The output is the same either way."""
+
+    stream_keep_alive: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=3600))] = 5
+    """Seconds that a stream may be silent before it is sent a comment; 0 sends none."""
 
     host: str = defaults.HOST
     """Address to listen on. Any but loopback needs an API key."""
@@ -80,6 +94,16 @@ class Settings:
     config: Path | None = None
     """TOML file of these settings.
     By default ~/.config/nexamux/config.toml, else /etc/nexamux/config.toml."""
+
+    def config_candidates(self) -> list[Path]:
+        return [self.config.expanduser()] if self.config else defaults.config_files()
+
+    def config_file(self) -> Path | None:
+        return next((path for path in self.config_candidates() if self.config or path.exists()), None)
+
+    def read_config(self) -> ConfigFile:
+        path = self.config_file()
+        return read_config(path, [name for name in _NAMES if name != "config"]) if path else ConfigFile()
 
     def model_paths(self) -> list[Path]:
         if not self.models:
@@ -104,32 +128,8 @@ def check_variables() -> None:
 
 
 def _from_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    named = [Path(token.value).expanduser() for token in arguments["--config"].tokens]
-    for path in (named or [path for path in defaults.config_files() if path.exists()])[:1]:
-        config.Dict(_read_file(path), source=str(path))(app, commands, arguments)
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise NexaMuxError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    known = [name for name in _NAMES if name != "config"]
-    settings: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name not in known:
-            meant = get_close_matches(name.lower(), known)
-            advice = f"did you mean {meant[0]}?" if meant else f"the settings are {', '.join(known)}."
-            raise NexaMuxError(f"{key} in {path} is not a setting; {advice}")
-        values = value if isinstance(value, list) else [value]
-        if not all(type(item) in (str, int, float) or name == "speculate" for item in values):
-            raise NexaMuxError(f"{key} in {path} must be a string or a number, or a list of them.")
-        # As text, so that a value is checked exactly as its flag is. Paths start from the file's folder.
-        texts = [str(path.parent / Path(str(v)).expanduser() if name == "models" else v) for v in values]
-        if texts:
-            settings[name.replace("_", "-")] = texts if isinstance(value, list) else texts[0]
-    return settings
+    located = Settings(config=next((Path(token.value) for token in arguments["--config"].tokens), None))
+    config.Dict(located.read_config().flags, source=str(located.config_file()))(app, commands, arguments)
 
 
 SOURCES = (config.Env(_PREFIX, command=False), _from_file)

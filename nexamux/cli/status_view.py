@@ -32,10 +32,20 @@ def status_lines(status: Status, width: int) -> Iterator[Text]:
     yield Text()
     if status.models:
         yield Text.assemble(("Models", "bold"), "  (layers | output matrix: # resident, . not)")
-    else:
+    elif not status.unread:
         yield Text("No models yet. Try: nexamux pull HuggingFaceTB/SmolLM2-135M-Instruct")
     for model, segment in zip(status.models, model_segments(status.models), strict=True):
         yield from _model_lines(model, segment, width)
+    if status.unread:
+        yield Text(f"Still reading {status.unread} more.")
+    for title, items in (
+        ("Aliases", [f"{alias.name} is {alias.model}" for alias in status.aliases]),
+        ("Settings not in force", status.problems),
+    ):
+        if items:
+            yield from (Text(), Text(title, "bold"))
+        for item in items:
+            yield from _wrapped(printable(item), width, "  ", hanging=2)
     if status.rejected:
         yield from (Text(), Text("Rejected", "bold"))
     for rejection in status.rejected:
@@ -105,23 +115,33 @@ def _device_lines(device: DeviceStatus, models: Sequence[ModelStatus], width: in
         Text.assemble((s.sign, s.style), f" {s.label} {format_bytes(s.bytes)}") for s in legend
     )
     yield from _wrapped(describe_totals(device), width, "")
+    spilled, most = format_bytes(device.spilled_bytes), format_bytes(device.host_budget_bytes)
+    yield from _wrapped(f"Spilled KV: {spilled} of the host budget of {most}", width, "")
 
 
 def _model_lines(model: ModelStatus, segment: Segment, width: int) -> Iterator[Text]:
     name = Text.assemble((segment.sign, segment.style), " ", segment.label)
     sizes = f"{format_bytes(model.resident_bytes)} of {format_bytes(model.weight_bytes)}"
     yield from _spread(name, f"{sizes}, KV {format_bytes(model.kv_bytes)}", width)
-    notes = [
-        f"{count} {state}" for count, state in ((model.running, "running"), (model.queued, "queued")) if count
-    ]
+    facts = {
+        f"{model.running} running": model.running,
+        f"{model.queued} queued": model.queued,
+        "pinned": model.pinned,
+        f"priority {model.priority}": model.priority,
+        f"TTL {model.ttl or 0:.10g} s": model.ttl is not None,
+        f"{format_bytes(model.spilled_bytes)} spilled": model.spilled_bytes,
+    }
+    notes = [note for note, applies in facts.items() if applies]
     notes.append(f"context {model.context_length}" if model.context_length else "needs a larger budget")
     yield from _spread(Text(f"  {layer_map(model, width - 2)}", segment.style), ", ".join(notes), width)
 
 
 def _spread(left: Text, right: str, width: int) -> list[Text]:
-    """One line, or two if they don't fit. Nothing is cut, since people copy names from here."""
+    """One line, or more if they don't fit. Nothing is cut, since people copy names from here."""
     gap = width - left.cell_len - len(right)
-    return [Text.assemble(left, " " * gap, right)] if gap >= 2 else [left, Text(right.rjust(width))]
+    if gap >= 2:
+        return [Text.assemble(left, " " * gap, right)]
+    return [left, *(Text(line.rjust(width)) for line in wrap(right, width))]
 
 
 def _squeezed(resident: Sequence[bool], width: int) -> str:

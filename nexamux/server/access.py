@@ -38,7 +38,6 @@ class Access:
         self._hosts = {_host_name(host) for host in hosts}
         self._origins = {origin.lower().rstrip("/") for origin in origins}
 
-    @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if not self._api_key:
             self._check_host(request)

@@ -4,19 +4,22 @@ import asyncio
 import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
-from nexamux.engine.engine import Engine
-from nexamux.server import limits
-from nexamux.server.access import Access
+from nexamux.engine.names import printable
+from nexamux.server import control, limits
 from nexamux.server.bodies import json_response
 from nexamux.server.errors import answer_errors
 from nexamux.server.openai_chat import chat_completions
 from nexamux.server.openai_completions import completions
 from nexamux.server.openai_models import list_models, show_model
+from nexamux.server.service import Service
+from nexamux.status import Alias
 
 # For scanning folders and spelling out scores. Few, because each thread keeps a heap of its own.
 _BLOCKING_THREADS = 2
@@ -27,34 +30,48 @@ async def health(http: web.Request) -> web.Response:
     return json_response({"status": "ok"})
 
 
-async def status(engine: Engine, http: web.Request) -> web.Response:
-    await asyncio.to_thread(engine.catalog.refresh)
-    return json_response(engine.status())
+async def status(service: Service, http: web.Request) -> web.Response:
+    await service.refresh()
+    report = service.engine.status()
+    report.aliases = [Alias(name, entry.name) for name, entry in service.roster.aliases()]
+    report.unread = sum(entry.unread for entry in service.engine.catalog.entries)
+    report.problems = [printable(text) for text in service.config_problems + service.roster.problems]
+    return json_response(report)
 
 
-def make_app(engine: Engine, access: Access) -> web.Application:
-    app = web.Application(middlewares=[answer_errors, access.guard], client_max_size=limits.BODY_BYTES)
-    app.on_response_prepare.append(access.add_cors_headers)
+def make_app(service: Service) -> web.Application:
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        with service.headers.giving_way() if request.method == "POST" else nullcontext():
+            return await service.access.guard(request, handler)
+
+    app = web.Application(middlewares=[answer_errors, admit], client_max_size=limits.BODY_BYTES)
+    app.on_response_prepare.append(lambda http, response: service.access.add_cors_headers(http, response))
     app.add_routes(
         [
             web.get("/health", health),
-            web.get("/status", partial(status, engine)),
-            web.get("/v1/models", partial(list_models, engine)),
-            web.get("/v1/models/{name:.+}", partial(show_model, engine)),
-            web.post("/v1/chat/completions", partial(chat_completions, engine)),
-            web.post("/v1/completions", partial(completions, engine)),
+            web.get("/status", partial(status, service)),
+            web.get("/v1/models", partial(list_models, service)),
+            web.get("/v1/models/{name:.+}", partial(show_model, service)),
+            web.post("/v1/chat/completions", partial(chat_completions, service)),
+            web.post("/v1/completions", partial(completions, service)),
+            web.post("/models/show", partial(control.show_model, service)),
+            web.post("/models/set", partial(control.set_model, service)),
+            web.post("/models/load", partial(control.load_model, service)),
+            web.post("/models/unload", partial(control.unload_model, service)),
+            web.post("/models/unalias", partial(control.remove_alias, service)),
         ]
     )
     return app
 
 
-async def start_server(engine: Engine, access: Access, listener: socket.socket) -> web.AppRunner:
+async def start_server(service: Service, listener: socket.socket) -> web.AppRunner:
     """Serves until the runner's `cleanup`."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS, "blocking"))
     logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
     # Cancelling the handler of a client that has left is what cancels its generations.
     runner = web.AppRunner(
-        make_app(engine, access),
+        make_app(service),
         handler_cancellation=True,
         access_log=None,
         shutdown_timeout=_FAREWELL_SECONDS,

@@ -2,7 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
@@ -30,13 +31,26 @@ def json_response(value: object) -> web.Response:
 async def read_body(request: web.Request, kind: type[Body], unsupported: Unsupported) -> Body:
     """A field set to null counts as absent, and one that neither `kind` nor `unsupported` has is ignored."""
     data = await _read(request)
-    try:
-        fields = msgspec.json.decode(data.removeprefix(BOM_UTF8), type=dict[str, msgspec.Raw])
+    with _explained():
+        fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         fields = {name: _without_point(value) for name, value in fields.items() if value != _NULL}
         for name, neutral in unsupported.items():
             if name in fields and msgspec.json.decode(fields[name]) not in neutral:
                 raise not_supported(name)
         return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
+
+
+async def read_fields(request: web.Request) -> dict[str, object]:
+    """All of them, nulls included."""
+    data = await _read(request)
+    with _explained():
+        return msgspec.json.decode(data, type=dict[str, object])
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except msgspec.ValidationError as error:
         raise _invalid_field(error) from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -59,7 +73,7 @@ async def _read(request: web.Request) -> bytes:
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise _too_large()
     try:
-        return await request.read()
+        return (await request.read()).removeprefix(BOM_UTF8)
     except web.HTTPRequestEntityTooLarge:
         raise _too_large() from None
     except (web.RequestPayloadError, ConnectionError):

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from nexamux.errors import NexaMuxError, RequestError, UnknownModelError
+from nexamux.errors import BusyError, NexaMuxError, RequestError, UnknownModelError
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ def report(error: Exception) -> bytes:
     message, kind, field, code = str(error), "server_error", None, None
     if isinstance(error, RequestError):
         kind, field, code = "invalid_request_error", error.field, error.code
+    elif isinstance(error, BusyError):
+        kind, code = "rate_limit_error", "queue_full"
     elif isinstance(error, NexaMuxError):
         log.error("A request failed: %s", error)
     else:
@@ -57,6 +59,8 @@ def _response(error: Exception) -> web.Response:
     match error:
         case HttpError():
             status, headers = error.status, error.headers
+        case BusyError():
+            status, headers = 429, {"Retry-After": "1"}
         case UnknownModelError():
             status = 404
         case RequestError():

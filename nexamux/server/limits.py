@@ -5,8 +5,6 @@ from nexamux.sizes import MIB
 BODY_BYTES = 8 * MIB
 MESSAGES = 4096
 CHOICES = 128  # prompts times `n`
-STOP_STRINGS = 16
-STOP_CHARACTERS = 256
 TOP_LOGPROBS = 20
 BIASED_TOKENS = 1024
 

@@ -10,12 +10,12 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
-from nexamux.engine.engine import Engine
 from nexamux.engine.request import Request
 from nexamux.server.errors import report
 from nexamux.server.openai_options import Options
 from nexamux.server.prompts import Prompts
 from nexamux.server.replies import Piece, Replies, generate
+from nexamux.server.service import Service
 
 Json = dict[str, object]
 
@@ -42,10 +42,10 @@ class Route(Protocol):
     def tokens_to_spell(self, piece: Piece) -> int: ...
 
 
-async def answer(http: web.Request, engine: Engine, options: Options, route: Route) -> web.StreamResponse:
-    with generate(engine, route.prompts, route.requests, options.stream) as replies:
-        writer = _Writer(options, route, replies)
-        # No header leaves before the first token, so that an early failure gets its proper status.
+async def answer(http: web.Request, service: Service, options: Options, route: Route) -> web.StreamResponse:
+    with generate(service.engine, route.prompts, route.requests, options.stream) as replies:
+        writer = _Writer(options, route, replies, service.keep_alive_seconds)
+        # Headers wait for a token or a keep-alive, so that an early failure gets its proper status.
         data = await writer.next_bytes()
         if not options.stream:
             return web.Response(body=data, content_type="application/json")
@@ -68,7 +68,8 @@ def _event(data: bytes) -> bytes:
 
 
 class _Writer:
-    def __init__(self, options: Options, route: Route, replies: Replies) -> None:
+    def __init__(self, options: Options, route: Route, replies: Replies, keep_alive_seconds: float) -> None:
+        self._patience = keep_alive_seconds if options.stream and keep_alive_seconds else None
         self._options = options
         self._route = route
         self._replies = replies
@@ -76,11 +77,15 @@ class _Writer:
             "id": f"{route.id_prefix}-{token_hex(12)}",
             "object": route.kind,
             "created": int(time.time()),
-            "model": route.prompts.model.name,
+            "model": route.prompts.served.name,
         }
 
     async def next_bytes(self) -> bytes:
-        pieces = await self._replies.read()
+        try:
+            async with asyncio.timeout(self._patience):
+                pieces = await self._replies.read()
+        except TimeoutError:
+            return b": keep-alive\n\n"
         encode = self._events if self._options.stream else self._whole
         if sum(map(self._route.tokens_to_spell, pieces)) > _TOKENS_ON_THE_LOOP:
             return await asyncio.to_thread(encode, pieces)

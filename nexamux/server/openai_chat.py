@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from nexamux.engine.engine import Engine
 from nexamux.engine.request import Request
 from nexamux.errors import RequestError
 from nexamux.server import limits
@@ -17,6 +16,7 @@ from nexamux.server.openai_logprobs import chat_logprobs
 from nexamux.server.openai_options import UNSUPPORTED, Options, TopLogprobs
 from nexamux.server.prompts import Prompts, encode_messages
 from nexamux.server.replies import Piece
+from nexamux.server.service import Service
 
 _UNSUPPORTED: Unsupported = {
     **UNSUPPORTED,
@@ -51,7 +51,7 @@ class ChatBody(Options, kw_only=True):
     tool_choice: str | dict[str, Any] = "auto"
 
 
-async def chat_completions(engine: Engine, http: web.Request) -> web.StreamResponse:
+async def chat_completions(service: Service, http: web.Request) -> web.StreamResponse:
     body = await read_body(http, ChatBody, _UNSUPPORTED)
     if body.tools and body.tool_choice != "none":
         raise not_supported("tools")
@@ -61,8 +61,8 @@ async def chat_completions(engine: Engine, http: web.Request) -> web.StreamRespo
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     messages = [_plain(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
     options = {name: value for name, value in (body.chat_template_kwargs or {}).items() if value is not None}
-    prompts = await encode_messages(engine, body.model, messages, options)
-    return await answer(http, engine, body, _ChatRoute(body, prompts))
+    prompts = await encode_messages(service.roster, body.model, messages, options)
+    return await answer(http, service, body, _ChatRoute(body, prompts))
 
 
 def _plain(message: Message, field: str) -> dict[str, str]:
@@ -95,7 +95,11 @@ class _ChatRoute:
         self.prompts = prompts
         top_logprobs = body.top_logprobs if body.logprobs else None
         self.requests: Sequence[Request] = [
-            replace(body.request(prompts.tokens[0], draw), top_logprobs=top_logprobs, continues_text=False)
+            replace(
+                body.request(prompts.tokens[0], draw, prompts.served.profile),
+                top_logprobs=top_logprobs,
+                continues_text=False,
+            )
             for draw in range(body.n)
         ]
 

@@ -7,7 +7,6 @@ from typing import cast
 
 from aiohttp import web
 
-from nexamux.engine.engine import Engine
 from nexamux.engine.request import Request
 from nexamux.errors import RequestError
 from nexamux.server import limits
@@ -17,6 +16,7 @@ from nexamux.server.openai_logprobs import CompletionLogprobs
 from nexamux.server.openai_options import UNSUPPORTED, Options, TopLogprobs
 from nexamux.server.prompts import Prompts, encode_prompts
 from nexamux.server.replies import Piece
+from nexamux.server.service import Service
 
 
 class CompletionBody(Options, kw_only=True):
@@ -26,7 +26,7 @@ class CompletionBody(Options, kw_only=True):
     best_of: int = 1
 
 
-async def completions(engine: Engine, http: web.Request) -> web.StreamResponse:
+async def completions(service: Service, http: web.Request) -> web.StreamResponse:
     body = await read_body(http, CompletionBody, UNSUPPORTED)
     if body.best_of > body.n:
         raise not_supported("best_of")
@@ -34,8 +34,8 @@ async def completions(engine: Engine, http: web.Request) -> web.StreamResponse:
     if len(given) * body.n > limits.CHOICES:
         message = f"The number of prompts times `n` is {len(given) * body.n}; the most is {limits.CHOICES}."
         raise RequestError(message, "prompt" if body.n == 1 else "n")
-    prompts = await encode_prompts(engine, body.model, given)
-    return await answer(http, engine, body, _CompletionRoute(body, given, prompts))
+    prompts = await encode_prompts(service.roster, body.model, given)
+    return await answer(http, service, body, _CompletionRoute(body, given, prompts))
 
 
 def _each_prompt(prompt: str | list[int | str | list[int]]) -> list[str | list[int]]:
@@ -61,7 +61,11 @@ class _CompletionRoute:
         self.prompts = prompts
         score_prompt = body.echo and self._scored
         self.requests: Sequence[Request] = [
-            replace(body.request(tokens, draw), top_logprobs=body.logprobs, score_prompt=score_prompt)
+            replace(
+                body.request(tokens, draw, prompts.served.profile),
+                top_logprobs=body.logprobs,
+                score_prompt=score_prompt,
+            )
             for tokens in prompts.tokens
             for draw in range(body.n)
         ]

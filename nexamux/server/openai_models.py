@@ -4,25 +4,27 @@ import asyncio
 
 from aiohttp import web
 
-from nexamux.engine.engine import Engine
 from nexamux.engine.model import Model
 from nexamux.server.bodies import json_response
+from nexamux.server.service import Service
 
 
-async def list_models(engine: Engine, http: web.Request) -> web.Response:
-    await asyncio.to_thread(engine.catalog.refresh)
-    return json_response({"object": "list", "data": [_describe(model) for model in engine.catalog.models]})
+async def list_models(service: Service, http: web.Request) -> web.Response:
+    await service.refresh()
+    files = [_describe(entry.name, entry.model) for entry in service.engine.catalog.entries]
+    aliases = [
+        _describe(name, entry.model) | {"alias_of": entry.name} for name, entry in service.roster.aliases()
+    ]
+    return json_response({"object": "list", "data": files + aliases})
 
 
-async def show_model(engine: Engine, http: web.Request) -> web.Response:
-    return json_response(_describe(await asyncio.to_thread(engine.catalog.find, http.match_info["name"])))
+async def show_model(service: Service, http: web.Request) -> web.Response:
+    served = await asyncio.to_thread(service.roster.resolve, http.match_info["name"])
+    alias = {"alias_of": served.model.name} if "alias_of" in served.profile else {}
+    return json_response(_describe(served.name, served.model) | alias)
 
 
-def _describe(model: Model) -> dict[str, object]:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": int(model.file.modified),
-        "owned_by": "nexamux",
-        "context_length": model.context_length,
-    }
+def _describe(name: str, model: Model | None) -> dict[str, object]:
+    """There is no model until the file's header has been read."""
+    details = {"created": int(model.file.modified), "context_length": model.context_length} if model else {}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "nexamux", **details}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import ParamSpec
 
-from nexamux.engine.engine import Engine
 from nexamux.engine.model import Model
+from nexamux.engine.roster import Roster, Served
 from nexamux.errors import RequestError
 from nexamux.server import limits
 from nexamux.text.chat import encode_chat
@@ -22,7 +22,7 @@ _THREADS = ThreadPoolExecutor(2, "prompts")
 
 @dataclass(frozen=True, slots=True)
 class Prompts:
-    model: Model
+    served: Served
     tokenizer: Tokenizer
     tokens: Sequence[Sequence[int]]  # one list for each prompt
     field: str  # of the body, to blame for an error in them
@@ -37,26 +37,26 @@ def _in_a_thread(work: Callable[Arguments, Prompts]) -> Callable[Arguments, Coro
 
 
 @_in_a_thread
-def encode_prompts(engine: Engine, name: str, prompts: Sequence[str | list[int]]) -> Prompts:
-    model = engine.catalog.find(name)
-    _check_length(model, max((len(p) for p in prompts if isinstance(p, str)), default=0), "prompt")
-    tokenizer = load_tokenizer(model.file)
+def encode_prompts(roster: Roster, name: str, prompts: Sequence[str | list[int]]) -> Prompts:
+    served = roster.resolve(name)
+    _check_length(served.model, max((len(p) for p in prompts if isinstance(p, str)), default=0), "prompt")
+    tokenizer = load_tokenizer(served.model.file)
     tokens = [tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
-    return Prompts(model, tokenizer, tokens, "prompt")
+    return Prompts(served, tokenizer, tokens, "prompt")
 
 
 @_in_a_thread
 def encode_messages(
-    engine: Engine,
+    roster: Roster,
     name: str,
     messages: Sequence[Mapping[str, str]],
     template_options: Mapping[str, bool | int | str],
 ) -> Prompts:
-    model = engine.catalog.find(name)
-    _check_length(model, sum(len(message["content"]) for message in messages), "messages")
-    tokenizer = load_tokenizer(model.file)
-    tokens = encode_chat(model.file, tokenizer, messages, template_options)
-    return Prompts(model, tokenizer, [tokens], "messages")
+    served = roster.resolve(name)
+    _check_length(served.model, sum(len(message["content"]) for message in messages), "messages")
+    tokenizer = load_tokenizer(served.model.file)
+    tokens = encode_chat(served.model.file, tokenizer, messages, template_options)
+    return Prompts(served, tokenizer, [tokens], "messages")
 
 
 def _check_length(model: Model, characters: int, field: str) -> None:

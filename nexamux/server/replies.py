@@ -98,7 +98,9 @@ def generate(
         stack.callback(replies.close)
         try:
             for index, request in enumerate(requests):
-                stack.callback(engine.submit(prompts.model, request, partial(replies.emit, index)).cancel)
+                stack.callback(
+                    engine.submit(prompts.served.model, request, partial(replies.emit, index)).cancel
+                )
         except RequestError as error:
             if error.field == "prompt":
                 error.field = prompts.field
