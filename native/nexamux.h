@@ -12,7 +12,9 @@ typedef enum {
     NX_TQ1_0, NX_TQ2_0, NX_I2_S, NX_Q1_0, NX_Q2_0, NX_PQ2_0, NX_TYPE_COUNT
 } nx_type;
 
-enum { NX_KV_BLOCK_TOKENS = 32, NX_MOST_MATRICES = 3, NX_MOST_CONTEXT_PARTS = 8 };
+typedef enum { NX_KV_F16, NX_KV_Q8_0 } nx_kv_type;
+
+enum { NX_KV_BLOCK_TOKENS = 32, NX_KV_GROUP_VALUES = 32, NX_MOST_MATRICES = 3, NX_MOST_CONTEXT_PARTS = 8 };
 
 // The ops, as nexamux/backends/program.py defines them.
 
@@ -49,6 +51,7 @@ typedef struct {
     nx_norm q_norm, k_norm;
     int heads, kv_heads, head_size, rope_pairs;
     bool rope_interleaved;
+    nx_kv_type kv_type;
     size_t kv_offset;  // bytes into each KV block
 } nx_attention;
 

@@ -17,6 +17,7 @@ INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE bool any_lane(ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps((__m128i)load_piece(from)); }
 INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm256_cvtepu16_epi32((__m128i)load_piece(from)) << 16); }
+INLINE floats load_chars(const void *from) { return to_floats((ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
 INLINE void store_halves(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE bytes load_once(const void *from) { return load_bytes(from); }
 INLINE bytes join(const piece parts[PIECES]) { return (bytes)_mm256_set_m128i((__m128i)parts[1], (__m128i)parts[0]); }

@@ -25,6 +25,7 @@ INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
 INLINE bool any_lane(ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE floats load_chars(const void *from) { return to_floats((ints)_mm512_cvtepi8_epi32((__m128i)load_piece(from))); }
 INLINE void store_halves(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 // Left alone, GCC has each instruction that uses the vector read it again.

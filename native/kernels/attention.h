@@ -1,23 +1,16 @@
-// The Attention op. In a KV block, each KV head has its float16 keys as (head_size, tokens) and then its
-// values as (tokens, head_size). Scores and outputs are then both "broadcast a float, multiply a row of
-// halves", with no sum across lanes, and so come out the same however the queries are tiled.
+// The Attention op. As kv.h lays out keys and values, scores and outputs are both "broadcast a float,
+// multiply a stored row", with no sum across lanes, and so come out the same however the queries are tiled.
 #pragma once
+#include "kv.h"
 #include "source.h"
 
 enum {
-    BLOCK = NX_KV_BLOCK_TOKENS,
     SEGMENT = 4 * BLOCK,  // positions between two updates of the running softmax
     SMALLEST_PART = 2 * SEGMENT,
     QUERIES = 24,  // in an item
-    LARGEST_HEAD = 256,
-    HALF_NAN = 0x7e00,
 };
 
 typedef struct { const nx_step *step; const nx_attention *op; int group, items_per_head; } attention_job;
-
-INLINE uint16_t *keys_in(const nx_attention *op, const nx_run *run, int kv_head, int position) {
-    return (uint16_t *)(run->kv_blocks[position / BLOCK] + op->kv_offset) + (size_t)kv_head * 2 * BLOCK * op->head_size;
-}
 
 static void norm_and_rotate(const attention_job *j, nx_buffer from, nx_norm norm, int token, int head, float *out) {
     const nx_attention *op = j->op;
@@ -44,55 +37,45 @@ static void store_item(const void *job, int item) {
     for (int token = first; token < min(first + BLOCK, j->step->tokens); token++) {
         while (token >= run->first_token + run->count) run++;
         int position = run->position + token - run->first_token, slot = position % BLOCK;
-        uint16_t *keys = keys_in(op, run, kv_head, position), *values = keys + (BLOCK + slot) * op->head_size;
+        uint8_t *keys = keys_in(op->kv_type, op, run, kv_head, position);
         const float *value = op->v.data + token * op->v.stride + kv_head * op->head_size;
         float key[LARGEST_HEAD];
-        uint16_t halves[LARGEST_HEAD];
         norm_and_rotate(j, op->k, op->k_norm, token, kv_head, key);
-        floats zeros = splat(0);
-        for (int d = 0; d < op->head_size; d += LANES) {
-            store_halves(halves + d, load_floats(key + d));
-            store_halves(values + d, load_floats(value + d));
-            zeros += load_halves(values + d) * 0.0f;
-        }
-        // Earlier tokens of a tile weigh this value by zero, which must give zero. So if it is not
-        // finite, the key carries the NaN instead, and only the tokens that see it are spoiled.
-        if (any_lane(zeros != 0.0f)) {
-            memset(values, 0, op->head_size * sizeof *values);
-            halves[0] = HALF_NAN;
-        }
-        for (int d = 0; d < op->head_size; d++) keys[d * BLOCK + slot] = halves[d];
+        if (op->kv_type == NX_KV_F16) store_token(NX_KV_F16, key, value, op->head_size, keys, slot);
+        else store_token(NX_KV_Q8_0, key, value, op->head_size, keys, slot);
     }
 }
 
 // out (rows, vectors) = a (rows, depth) @ b (depth, vectors), on top of `out` if `adds`.
 typedef struct {
     const float *a;
-    const uint16_t *b, *upcoming;  // `upcoming` is fetched at the pace that b is read
+    const uint8_t *b, *upcoming;  // `upcoming` is fetched at the pace that b is read
     float *out;
     int a_stride, b_stride, out_stride, depth;
+    const uint8_t *scales;  // halves that multiply b's columns, if `scaled`
 } product;
 
-INLINE void multiply_halves_for(product p, int rows, int vectors, bool adds) {
+INLINE void multiply_stored_for(nx_kv_type type, product p, int rows, int vectors, bool scaled, bool adds) {
     floats sums[QUERY_ROWS][BLOCK / LANES];
     EACH(r, rows) EACH(v, vectors) sums[r][v] = splat(0);
     for (int i = 0; i < p.depth; i++) {
-        __builtin_prefetch(p.upcoming + i * BLOCK);
+        __builtin_prefetch(p.upcoming + i * BLOCK * element_bytes(type));
         EACH(v, vectors) {
-            floats b = load_halves(p.b + i * p.b_stride + v * LANES);
+            floats b = load_elements(type, p.b + (i * p.b_stride + v * LANES) * element_bytes(type));
             EACH(r, rows) sums[r][v] = multiply_add(splat(p.a[r * p.a_stride + i]), b, sums[r][v]);
         }
     }
     EACH(r, rows) EACH(v, vectors) {
         float *out = p.out + r * p.out_stride + v * LANES;
-        store_floats(out, adds ? sums[r][v] + load_floats(out) : sums[r][v]);
+        floats sum = scaled ? sums[r][v] * load_halves(p.scales + 2 * v * LANES) : sums[r][v];
+        store_floats(out, adds ? sum + load_floats(out) : sum);
     }
 }
 
-INLINE void multiply_halves(product p, int rows, int vectors, bool adds) {
+INLINE void multiply_stored(nx_kv_type type, product p, int rows, int vectors, bool scaled, bool adds) {
     for (int count; rows > 0; rows -= count, p.a += count * p.a_stride, p.out += count * p.out_stride) {
         count = rows == QUERY_ROWS + 1 ? divide_up(rows, 2) : min(rows, QUERY_ROWS);
-        EACH(n, QUERY_ROWS) if (count == n + 1) multiply_halves_for(p, n + 1, vectors, adds);
+        EACH(n, QUERY_ROWS) if (count == n + 1) multiply_stored_for(type, p, n + 1, vectors, scaled, adds);
     }
 }
 
@@ -129,30 +112,57 @@ INLINE void update_softmax(query_tile *tile, int query, int visible, int width, 
     tile->total[query] += sum_of_lanes(total);
 }
 
-static void attend(const nx_attention *op, const nx_run *run, int kv_head, int start, int stop, query_tile *tile) {
+// A q8_0 key's scales multiply the sums over its groups, and a value's multiply its weights, so that the
+// inner loop only converts. `keys` and `values` are sides of a block, and `upcoming` the next side to be read.
+INLINE void score_block(nx_kv_type type, query_tile *tile, int block, const uint8_t *keys, const uint8_t *upcoming, int size) {
+    const bool scaled = type == NX_KV_Q8_0;
+    const int depth = scaled ? KV_GROUP : size;
+    for (int d = 0; d < size; d += depth) {
+        const int at = d * BLOCK * element_bytes(type);
+        product scores = {tile->q + d, keys + at, upcoming + at, tile->scores[0] + block * BLOCK,
+                          size, BLOCK, SEGMENT, min(depth, size - d), keys + scales_offset(size, d)};
+        if (scaled) __builtin_prefetch(upcoming + scales_offset(size, d));
+        multiply_stored(type, scores, tile->count, BLOCK / LANES, scaled, scaled && d > 0);
+    }
+}
+
+INLINE void mix_block(nx_kv_type type, query_tile *tile, int block, const uint8_t *values, const uint8_t *upcoming,
+                      int size, int tokens) {
+    for (int d = 0; d < size; d += KV_GROUP) {
+        const int at = d * element_bytes(type);
+        product outputs = {tile->scores[0] + block * BLOCK, values + at, upcoming + at * BLOCK, tile->out + d,
+                           SEGMENT, size, size, tokens, NULL};
+        _Alignas(64) float weights[QUERIES][BLOCK];
+        if (type == NX_KV_Q8_0) {
+            __builtin_prefetch(upcoming + scales_offset(size, d));
+            for (int query = 0; query < tile->count; query++) EACH(v, BLOCK / LANES) {
+                floats scales = load_halves(values + scales_offset(size, d) + 2 * v * LANES);
+                store_floats(weights[query] + v * LANES, load_floats(outputs.a + query * SEGMENT + v * LANES) * scales);
+            }
+            outputs.a = weights[0], outputs.a_stride = BLOCK;
+        }
+        if (size - d >= KV_GROUP) multiply_stored(type, outputs, tile->count, KV_GROUP / LANES, false, true);
+        else multiply_stored(type, outputs, tile->count, KV_GROUP / LANES / 2, false, true);
+    }
+}
+
+INLINE void attend(nx_kv_type type, const nx_attention *op, const nx_run *run, int kv_head, int start, int stop, query_tile *tile) {
     const int size = op->head_size;
     for (; start < stop; start += SEGMENT) {
         const int count = min(SEGMENT, stop - start), blocks = divide_up(count, BLOCK);
         // What is read, in order: the segment's keys, its values, the next segment's first keys.
-        const uint16_t *order[2 * SEGMENT / BLOCK + 1];
+        const uint8_t *order[2 * SEGMENT / BLOCK + 1];
         for (int b = 0; b < blocks; b++) {
-            order[b] = keys_in(op, run, kv_head, start + b * BLOCK);
-            order[blocks + b] = order[b] + BLOCK * size;
+            order[b] = keys_in(type, op, run, kv_head, start + b * BLOCK);
+            order[blocks + b] = order[b] + side_bytes(type, size);
         }
-        order[2 * blocks] = keys_in(op, run, kv_head, min(start + SEGMENT, stop - 1));
+        order[2 * blocks] = keys_in(type, op, run, kv_head, min(start + SEGMENT, stop - 1));
 
-        for (int b = 0; b < blocks; b++) {
-            product scores = {tile->q, order[b], order[b + 1], tile->scores[0] + b * BLOCK, size, BLOCK, SEGMENT, size};
-            multiply_halves(scores, tile->count, BLOCK / LANES, false);
-        }
+        for (int b = 0; b < blocks; b++) score_block(type, tile, b, order[b], order[b + 1], size);
         for (int query = 0; query < tile->count; query++)
             update_softmax(tile, query, tile->visible[query] - start, blocks * BLOCK, size);
-        for (int b = 0; b < blocks; b++) for (int d = 0; d < size; d += BLOCK) {
-            product outputs = {tile->scores[0] + b * BLOCK, order[blocks + b] + d, order[blocks + b + 1] + d * BLOCK,
-                               tile->out + d, SEGMENT, size, size, min(BLOCK, count - b * BLOCK)};
-            if (size - d >= BLOCK) multiply_halves(outputs, tile->count, BLOCK / LANES, true);
-            else multiply_halves(outputs, tile->count, BLOCK / LANES / 2, true);
-        }
+        for (int b = 0; b < blocks; b++)
+            mix_block(type, tile, b, order[blocks + b], order[blocks + b + 1], size, min(BLOCK, count - b * BLOCK));
     }
 }
 
@@ -204,7 +214,9 @@ static void attend_item(const void *job, int item) {
         store_floats(tile.out + d, splat(0));
     }
     const int start = part * part_positions(j, run);
-    attend(op, run, kv_head, start, min(start + part_positions(j, run), tile.visible[tile.count - 1]), &tile);
+    const int stop = min(start + part_positions(j, run), tile.visible[tile.count - 1]);
+    if (op->kv_type == NX_KV_F16) attend(NX_KV_F16, op, run, kv_head, start, stop, &tile);
+    else attend(NX_KV_Q8_0, op, run, kv_head, start, stop, &tile);
 
     for (int i = 0; i < tile.count; i++) {
         float *out = parts > 1 ? partial_of(j, tokens[i], heads[i], part)

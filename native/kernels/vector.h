@@ -32,6 +32,7 @@ INLINE int32_t largest_magnitude_bits(const float *values, int count);  // as bi
 INLINE bool any_lane(ints mask);
 INLINE floats load_halves(const void *from);
 INLINE floats load_bfloats(const void *from);
+INLINE floats load_chars(const void *from);  // LANES of int8
 INLINE void store_halves(void *to, floats v);
 INLINE piece round_to_bytes(const float *sixteen);
 INLINE bytes load_once(const void *from);  // for packed weights, which straddle cache lines

@@ -1,36 +1,22 @@
 // An Attention op: `store_kv`, then `attend`. Both take a work-group for each (head, token).
-//
-// A KV block is halves, as [layer][keys, values][head][slice][token][16]: a head is cut into slices of
-// 16, so that a slice of all the block's tokens is one line of the arena whatever the head size.
-// A sequence's blocks follow one another under its page table, each padded to whole pages.
 
 #define MAX_HEAD_SIZE 256
-#define SLICE_BYTES (KV_BLOCK_TOKENS * 16 * 2)
-#define KEYS 0
-#define VALUES 1
 
 typedef struct {
     ulong q, k, v, out;
     Norm q_norm, k_norm;
-    ulong block_stride;
-    uint layer, heads, kv_heads, head_size;
-    uint pairs, interleaved;
+    Layer kv;
+    uint heads, pairs, interleaved, unused;
 } Attention;
-
-INLINE global half *kv_at(Cursor *cursor, Attention op, uint side, uint kv_head, uint position, uint dimension) {
-    uint slice = ((op.layer * 2 + side) * op.kv_heads + kv_head) * (op.head_size / 16) + dimension / 16;
-    uint within = (position % KV_BLOCK_TOKENS * 16 + dimension % 16) * 2;
-    return (global half *)locate(cursor, position / KV_BLOCK_TOKENS * op.block_stride + (ulong)slice * SLICE_BYTES + within);
-}
 
 // Leaves a head in local memory, normed and rotated.
 INLINE void load_head(local float *head, global const float *from, Attention op, Norm norm, Cursor *weights,
                       global const Token *token, local float *shared) {
     uint item = get_local_id(0);
     float squares = 0.0f;
-    for (uint i = item; i < op.head_size; i += GROUP_SIZE) squares += from[i] * from[i];
-    float factor = inverse_rms(squares, op.head_size, norm, shared);
-    for (uint i = item; i < op.head_size; i += GROUP_SIZE) {
+    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) squares += from[i] * from[i];
+    float factor = inverse_rms(squares, op.kv.head_size, norm, shared);
+    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) {
         head[i] = norm.weight == ABSENT ? from[i] : from[i] * factor * vector_element(weights, norm.weight, i);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -45,47 +31,48 @@ INLINE void load_head(local float *head, global const float *from, Attention op,
 }
 
 GROUP_KERNEL void store_kv(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Attention op) {
-    local float key[MAX_HEAD_SIZE], shared[GROUP_SIZE];
-    uint kv_head = get_group_id(0), row = get_global_id(1), width = op.kv_heads * op.head_size;
+    local float key[MAX_HEAD_SIZE], value[MAX_HEAD_SIZE], shared[GROUP_SIZE];
+    uint kv_head = get_group_id(0), row = get_global_id(1), width = op.kv.heads * op.kv.head_size;
     global const Token *token = TOKEN(row);
     Cursor weights = CURSOR(TABLE(weight_table));
-    load_head(key, ROW(op.k, width, row) + kv_head * op.head_size, op, op.k_norm, &weights, token, shared);
+    global const float *from = ROW(op.v, width, row) + kv_head * op.kv.head_size;
+    for (uint i = get_local_id(0); i < op.kv.head_size; i += GROUP_SIZE) value[i] = from[i];
+    load_head(key, ROW(op.k, width, row) + kv_head * op.kv.head_size, op, op.k_norm, &weights, token, shared);
 
-    Cursor cache = CURSOR(TABLE(token->kv_table));
-    global const float *value = ROW(op.v, width, row) + kv_head * op.head_size;
-    for (uint i = get_local_id(0); i < op.head_size; i += GROUP_SIZE) {
-        vstore_half_rte(key[i], 0, kv_at(&cache, op, KEYS, kv_head, token->position, i));
-        vstore_half_rte(value[i], 0, kv_at(&cache, op, VALUES, kv_head, token->position, i));
+    Cache cache = CACHE(TABLE(token->kv_table));
+    for (uint i = get_local_id(0); i < op.kv.head_size; i += GROUP_SIZE) {
+        store_element(line_at(&cache, op.kv, KEYS, kv_head, token->position, i), key, i, op.kv.head_size);
+        store_element(line_at(&cache, op.kv, VALUES, kv_head, token->position, i), value, i, op.kv.head_size);
     }
 }
 
-INLINE float score(local const float *query, Cursor *cache, Attention op, uint kv_head, uint position) {
+INLINE float score(local const float *query, Cache *cache, Attention op, uint kv_head, uint position) {
     float16 sums = 0.0f;
-    for (uint i = 0; i < op.head_size; i += 16) {
-        sums += vload16(0, query + i) * vload_half16(0, kv_at(cache, op, KEYS, kv_head, position, i));
+    for (uint i = 0; i < op.kv.head_size; i += 16) {
+        sums += vload16(0, query + i) * load_slice(line_at(cache, op.kv, KEYS, kv_head, position, i));
     }
     float8 eight = sums.lo + sums.hi;
     float4 four = eight.lo + eight.hi;
-    return ((four.x + four.z) + (four.y + four.w)) / sqrt((float)op.head_size);
+    return ((four.x + four.z) + (four.y + four.w)) / sqrt((float)op.kv.head_size);
 }
 
 // Goes through the context GROUP_SIZE positions at a time, with a running softmax: a work-item scores
 // a position, then sums the values of a dimension. Nothing past the token's own position is read.
 GROUP_KERNEL void attend(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Attention op) {
     local float query[MAX_HEAD_SIZE], mixed[MAX_HEAD_SIZE], scores[GROUP_SIZE], shares[GROUP_SIZE], shared[GROUP_SIZE];
-    uint item = get_local_id(0), head = get_group_id(0), row = get_global_id(1), width = op.heads * op.head_size;
-    uint kv_head = head / (op.heads / op.kv_heads);
+    uint item = get_local_id(0), head = get_group_id(0), row = get_global_id(1), width = op.heads * op.kv.head_size;
+    uint kv_head = head / (op.heads / op.kv.heads);
     global const Token *token = TOKEN(row);
     Cursor weights = CURSOR(TABLE(weight_table));
-    load_head(query, ROW(op.q, width, row) + head * op.head_size, op, op.q_norm, &weights, token, shared);
+    load_head(query, ROW(op.q, width, row) + head * op.kv.head_size, op, op.q_norm, &weights, token, shared);
 
     global const uint *kv_table = TABLE(token->kv_table);
     uint context = token->position + 1;
     float highest = -INFINITY, total = 0.0f;
-    for (uint i = item; i < op.head_size; i += GROUP_SIZE) mixed[i] = 0.0f;
+    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) mixed[i] = 0.0f;
     for (uint first = 0; first < context; first += GROUP_SIZE) {
         uint count = min(context - first, (uint)GROUP_SIZE);
-        Cursor keys = CURSOR(kv_table);
+        Cache keys = CACHE(kv_table);
         if (item < count) scores[item] = score(query, &keys, op, kv_head, first + item);
         barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -96,19 +83,19 @@ GROUP_KERNEL void attend(ARENA_PARAMETERS, global uchar *scratch, ulong weight_t
         shares[item] = share;
         total = total * fade + group_sum(share, shared);
 
-        Cursor values = CURSOR(kv_table);
-        for (uint i = item; i < op.head_size; i += GROUP_SIZE) {
+        Cache values = CACHE(kv_table);
+        for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) {
             float sum = 0.0f;
             for (uint start = 0; start < count; start += KV_BLOCK_TOKENS) {
-                global const half *line = kv_at(&values, op, VALUES, kv_head, first + start, i);
+                Line line = line_at(&values, op.kv, VALUES, kv_head, first + start, i);
                 uint in_line = min(count - start, (uint)KV_BLOCK_TOKENS);
                 float line_sum = 0.0f;
-                for (uint j = 0; j < in_line; j++) line_sum += shares[start + j] * vload_half(16 * j, line);
+                for (uint j = 0; j < in_line; j++) line_sum += shares[start + j] * load_element(line, j);
                 sum += line_sum;
             }
             mixed[i] = mixed[i] * fade + sum;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    for (uint i = item; i < op.head_size; i += GROUP_SIZE) ROW(op.out, width, row)[head * op.head_size + i] = mixed[i] / total;
+    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) ROW(op.out, width, row)[head * op.kv.head_size + i] = mixed[i] / total;
 }

@@ -31,6 +31,11 @@ INLINE floats load_bfloats(const void *from) {
     return (floats)((words){load_u16(tops), load_u16(tops + 2), load_u16(tops + 4), load_u16(tops + 6)} << 16);
 }
 
+INLINE floats load_chars(const void *from) {
+    const int8_t *codes = from;
+    return to_floats((ints){codes[0], codes[1], codes[2], codes[3]});
+}
+
 static uint16_t nearest_half(float value) {
     uint32_t bits = load_int(&value), magnitude = bits & INT32_MAX, sign = bits >> 31 << 15;
     if (isnan(value)) return sign | 0x7e00;

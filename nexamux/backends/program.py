@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from nexamux.weights.tensor import Tensor
 
 KV_BLOCK_TOKENS = 32
+KV_GROUP_VALUES = 32
 
+# q8_0 cuts each token's head into groups of KV_GROUP_VALUES, of which the last may be half as long. A group
+# has the float16 scale nearest to its largest magnitude / 127, and each value its nearest int8 multiple.
 KVType = Literal["f16", "q8_0"]
 
 
@@ -80,7 +83,7 @@ class Linear:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Norm and rotate each head of q and k, store k and v as float16, then attend causally.
+    """Norm and rotate each head of q and k, store k and v as the program's `kv_type`, then attend causally.
 
     Scores are scaled by 1/sqrt(head size), and consecutive query heads share a KV head.
     q and k may be overwritten.
@@ -174,5 +177,7 @@ class Program:
 
     @property
     def kv_layer_bytes(self) -> int:
-        """One layer's part of a KV block: float16 keys and values."""
-        return 2 * self.kv_heads * KV_BLOCK_TOKENS * self.head_size * 2
+        """One layer's part of a KV block: keys and values, with their scales if they have any."""
+        groups = -(-self.head_size // KV_GROUP_VALUES)
+        head_bytes = 2 * self.head_size if self.kv_type == "f16" else self.head_size + 2 * groups
+        return 2 * self.kv_heads * KV_BLOCK_TOKENS * head_bytes

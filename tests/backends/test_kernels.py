@@ -7,17 +7,20 @@ boundaries, and the reference rounds to the very same values.
 
 import itertools
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from nexamux.backends.activations import SPAN, group_columns
 from nexamux.backends.program import (
+    KV_GROUP_VALUES,
     Activation,
     Attention,
     Buffer,
+    KVType,
     Linear,
     Norm,
     Projection,
@@ -371,11 +374,23 @@ class Heads:
         return f"{self.kv_heads}x{self.sharing}x{self.size}-{rope}{self.rotated}{'-normed' * self.normed}"
 
 
+@pytest.fixture(params=get_args(KVType))
+def attention_case(request, write, rng):
+    return lambda heads: AttentionCase(heads, request.param, write, rng)
+
+
+def kv_steps(x):
+    """The q8_0 scale of each value's group."""
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], KV_GROUP_VALUES), axis=-1)
+    scales = (largest / 127).astype(np.float16).astype(np.float64)
+    return scales.repeat(KV_GROUP_VALUES, axis=-1)[..., : x.shape[-1]]
+
+
 class AttentionCase:
     """The input is each token's keys, then its values; its queries are a shuffle of the values."""
 
-    def __init__(self, heads, write, rng):
-        self.heads, self.rng = heads, rng
+    def __init__(self, heads, kv_type, write, rng):
+        self.heads, self.kv_type, self.rng = heads, kv_type, rng
         width = heads.kv_heads * heads.size
         self.query_columns = np.concatenate([width + rng.permutation(width) for _ in range(heads.sharing)])
         self.q_weight, self.k_weight = floats(rng.uniform(0.5, 1.5, (2, heads.size)))
@@ -397,15 +412,24 @@ class AttentionCase:
             split,
             Attention(q, v, k, Buffer("other", q.width), 1),
         ]
-        self.program = program_of(ops, hidden, out, (), heads.size, heads.kv_heads, self.rope, layers=2)
+        program = program_of(ops, hidden, out, (), heads.size, heads.kv_heads, self.rope, layers=2)
+        self.program = replace(program, kv_type=kv_type)
+
+    def stored(self, x):
+        if self.kv_type == "f16":
+            return x.astype(np.float16).astype(np.float64)
+        steps = kv_steps(x)
+        return np.rint(x / np.where(steps > 0, steps, 1)).clip(-127, 127) * steps
 
     def inputs(self, tokens):
-        """Keys are moved to where, normed and rotated, they all but equal a float16."""
+        """Keys are moved to where, normed and rotated, they all but equal what is stored."""
         keys, values = self.rng.standard_normal((2, tokens, self.heads.kv_heads, self.heads.size))
         for _ in range(3):
             exact = self._rotate(self._norm(keys, self.k_weight))
-            shift = self._rotate(exact.astype(np.float16) - exact, backwards=True)
+            shift = self._rotate(self.stored(exact) - exact, backwards=True)
             keys = keys + (shift * rms(keys) / self.k_weight if self.heads.normed else shift)
+        while (near := np.abs(values / kv_steps(values) % 1 - 0.5) < 1e-3).any():
+            values[near] *= 0.99
         return floats(np.hstack([keys.reshape(tokens, -1), values.reshape(tokens, -1)]))
 
     def expected(self, x):
@@ -413,8 +437,8 @@ class AttentionCase:
         keys, values = (half.reshape(tokens, -1, size) for half in np.hsplit(x, 2))
         queries = self._rotate(self._norm(x[:, self.query_columns].reshape(tokens, -1, size), self.q_weight))
         keys, values = (
-            stored.astype(np.float16).astype(np.float64).repeat(self.heads.sharing, axis=1).swapaxes(0, 1)
-            for stored in (self._rotate(self._norm(keys, self.k_weight)), values)
+            self.stored(side).repeat(self.heads.sharing, axis=1).swapaxes(0, 1)
+            for side in (self._rotate(self._norm(keys, self.k_weight)), values)
         )
         scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) / np.sqrt(size)
         shares = np.exp(scores) * np.tri(tokens)
@@ -451,16 +475,16 @@ SMOL_HEADS = Heads(64, 2, 3, 64, interleaved=True)
     ],
     ids=str,
 )
-def test_attention(device, write, rng, generated, heads, tokens):
-    case = AttentionCase(heads, write, rng)
+def test_attention(device, attention_case, generated, heads, tokens):
+    case = attention_case(heads)
     x = case.inputs(tokens)
     with loaded(device, case.program, case.file) as model:
         assert_close(model.results(x, generated), case.expected(x))
 
 
 @both_kernels
-def test_attention_does_not_depend_on_chunks(device, write, rng, generated):
-    case = AttentionCase(SMOL_HEADS, write, rng)
+def test_attention_does_not_depend_on_chunks(device, attention_case, generated):
+    case = attention_case(SMOL_HEADS)
     x = case.inputs(140)
     with loaded(device, case.program, case.file) as model:
         alone = model.results(x, generated, chunk=1)
@@ -472,8 +496,8 @@ def test_attention_does_not_depend_on_chunks(device, write, rng, generated):
             np.testing.assert_array_equal(model.step(Part("long", x[135:])), alone[135:])
 
 
-def test_sequences_in_one_step_do_not_meet(device, write, rng):
-    case = AttentionCase(SMOL_HEADS, write, rng)
+def test_sequences_in_one_step_do_not_meet(device, attention_case):
+    case = attention_case(SMOL_HEADS)
     paces = [(1, True), (2, True), (4, False), (1, False)]
     inputs = [case.inputs(35 * pace) for pace, _ in paces]
     with loaded(device, case.program, case.file) as model:
@@ -492,18 +516,18 @@ def test_sequences_in_one_step_do_not_meet(device, write, rng):
 
 
 @both_kernels
-def test_attention_survives_scores_too_large_to_exponentiate(device, write, rng, generated):
-    case = AttentionCase(Heads(16, 1, 1, 2), write, rng)
+def test_attention_survives_scores_too_large_to_exponentiate(device, attention_case, rng, generated):
+    case = attention_case(Heads(16, 1, 1, 2))
     x = floats(rng.standard_normal((140, 32)) * 100)
     with loaded(device, case.program, case.file) as model:
         actual = model.results(x, generated)
-    assert (np.abs(actual) <= 1.001 * np.maximum.accumulate(np.abs(x[:, 16:]))).all()
+    assert (np.abs(actual) <= 1.001 * np.maximum.accumulate(np.abs(case.stored(x[:, 16:])))).all()
     assert (np.abs(actual).max(axis=1) > 1).all()
 
 
 @both_kernels
-def test_nan_reaches_later_tokens_but_not_the_next_user_of_its_blocks(device, write, rng, generated):
-    case = AttentionCase(SMOL_HEADS, write, rng)
+def test_nan_reaches_later_tokens_but_not_the_next_user_of_its_blocks(device, attention_case, generated):
+    case = attention_case(SMOL_HEADS)
     x = case.inputs(64)
     with loaded(device, case.program, case.file) as model:
         clean = model.results(x, generated)
@@ -515,3 +539,27 @@ def test_nan_reaches_later_tokens_but_not_the_next_user_of_its_blocks(device, wr
 
         model.results(np.full_like(x, np.nan), generated)
         np.testing.assert_array_equal(model.results(x[:37], generated, chunk=3), clean[:37])
+
+
+@both_kernels
+def test_a_value_too_large_to_store_spoils_only_the_tokens_that_see_it(device, attention_case, generated):
+    case = attention_case(Heads(48, 1, 2, 12))
+    x = case.inputs(9)
+    with loaded(device, case.program, case.file) as model:
+        clean = model.results(x, generated)
+        x[5, -1] = 1e7
+        actual = model.results(x, generated)
+    np.testing.assert_array_equal(actual[:5], clean[:5])
+    assert not np.isfinite(actual[5:]).all(axis=1).any()
+
+
+@pytest.mark.parametrize(
+    "largest", [0, 1e-9, 127 * 1.4 * 2**-24, 6e4], ids=["zero", "lost", "denormal", "huge"]
+)
+def test_a_lone_token_gets_its_value_back_as_stored(device, attention_case, largest):
+    case = attention_case(Heads(48, 1, 1, 12))
+    value = floats([[*np.linspace(-largest, largest, 32), *np.linspace(-0.3, 1, 16)]])
+    with loaded(device, case.program, case.file) as model:
+        np.testing.assert_array_equal(
+            model.results(np.hstack([np.zeros((1, 48)), value])), case.stored(value)
+        )

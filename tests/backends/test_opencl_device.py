@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -23,6 +22,7 @@ from nexamux.sizes import MIB
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
 from tests import reference
+from tests.backends.calls import CallCounter
 from tests.backends.programs import Part, loaded
 from tests.model_files import ARCHITECTURES, write_tiny_model
 from tests.running import device_logits
@@ -132,24 +132,14 @@ def test_models_take_turns_in_the_same_scratch_and_pages(open_device, tiny):
 
 def test_a_steady_step_binds_nothing_and_waits_once(open_device, tiny, monkeypatch):
     program, file = tiny(arch="qwen3", layers=3)
-    calls = Counter()
-
-    def count(owner, name, counts=lambda **_: True):
-        original = getattr(owner, name)
-
-        def counted(*arguments, **options):
-            calls[name] += counts(**options)
-            return original(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, counted)
-
+    calls = CallCounter(monkeypatch)
     with loaded(open_device(16 * MIB), program, file) as model:
         model.step(Part("a", HIDDEN))
-        count(cl, "enqueue_nd_range_kernel")
-        count(cl, "enqueue_copy", lambda is_blocking=True, **_: is_blocking)
-        count(cl.Kernel, "set_arg")
-        count(cl.CommandQueue, "finish")
-        count(cl.Event, "wait")
+        calls.watch(cl, "enqueue_nd_range_kernel")
+        calls.watch(cl, "enqueue_copy", lambda *_, is_blocking=True, **__: is_blocking)
+        calls.watch(cl.Kernel, "set_arg")
+        calls.watch(cl.CommandQueue, "finish")
+        calls.watch(cl.Event, "wait")
         model.step(Part("a", HIDDEN[:1], generated=True))
     output_units = len(program.units) - program.layers
     assert calls == {"enqueue_nd_range_kernel": 10 * program.layers + 3 + 2 * output_units, "enqueue_copy": 1}

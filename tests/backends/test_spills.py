@@ -1,6 +1,7 @@
 """KV blocks that leave the device and come back, on every back end."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,10 +14,14 @@ from tests.backends.programs import Part, loaded
 from tests.model_files import write_tiny_model
 
 
-@pytest.mark.parametrize("budget_bytes", [3 * MIB, 300 * MIB], ids=["block-over-slot", "block-under-slot"])
-def test_spilled_kv_outlives_its_runner(backend, tmp_path, budget_bytes):
+@pytest.mark.parametrize(
+    ("budget_bytes", "kv_type"),
+    [(3 * MIB, "f16"), (300 * MIB, "q8_0")],
+    ids=["block-over-slot", "block-under-slot"],
+)
+def test_spilled_kv_outlives_its_runner(backend, tmp_path, budget_bytes, kv_type):
     file = ModelFile(write_tiny_model(tmp_path / "tiny.gguf", layers=3, type="Q8_0", head_size=80))
-    program = load_model(file).program
+    program = replace(load_model(file).program, kv_type=kv_type)
     hidden, other = np.random.default_rng(0).standard_normal((2, 75, 256))
     with closing(open_device(backend, budget_bytes, None)) as device:
         with loaded(device, program, file) as model:

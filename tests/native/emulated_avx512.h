@@ -10,6 +10,10 @@ static inline __m512i emulated_cvtepu16_epi32(__m256i v) {
                                   _mm256_cvtepu16_epi32(_mm256_extracti128_si256(v, 1))}}.ints;
 }
 
+static inline __m512i emulated_cvtepi8_epi32(__m128i v) {
+    return (halves){.half_ints = {_mm256_cvtepi8_epi32(v), _mm256_cvtepi8_epi32(_mm_srli_si128(v, 8))}}.ints;
+}
+
 static inline __m512 emulated_cvtph_ps(__m256i v) {
     return (halves){.half_floats = {_mm256_cvtph_ps(_mm256_extracti128_si256(v, 0)),
                                     _mm256_cvtph_ps(_mm256_extracti128_si256(v, 1))}}.floats;
@@ -37,6 +41,7 @@ static inline __m256i emulated_cvtps_ph(__m512 v) {
     })
 
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtps_ph
@@ -44,6 +49,7 @@ static inline __m256i emulated_cvtps_ph(__m512 v) {
 #undef _mm512_reduce_max_ps
 #undef _mm512_reduce_max_epi32
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_epi32 emulated_cvtps_epi32
 #define _mm512_cvtps_ph(v, rounding) emulated_cvtps_ph(v)

@@ -69,6 +69,7 @@ class Binding:
             "head_size": program.head_size,
             "rope_pairs": len(program.rope.frequencies),
             "rope_interleaved": program.rope.interleaved,
+            "kv_type": getattr(lib, f"NX_KV_{program.kv_type.upper()}"),
             "kv_offset": op.kv_layer * program.kv_layer_bytes,
         }
 

@@ -1,4 +1,4 @@
-"""Building the kernels for a device: the shared ones at start, a tensor type's when a model has it."""
+"""Building the kernels for a device: the shared ones at start, a tensor or KV type's when a model has it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,13 +8,14 @@ import numpy as np
 import pyopencl as cl
 
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.program import KV_BLOCK_TOKENS, Activation
+from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, Activation, KVType
 from nexamux.errors import DeviceError
 from nexamux.weights.tensor import TensorType
 
 PREFILL_TOKENS = 8  # that share each unpacked group of weights
 
-SHARED_FILES = ("common", "place", "attention", "select")
+ATTENTION_FILES = ("common", "kv", "attention")
+SHARED_FILES = (*ATTENTION_FILES, "place", "select")
 LINEAR_FILES = ("common", "dot", "unpack", "linear")
 _CHECK_FILES = ("common", "dot", "check_dot")
 _PREFERRED_GROUP_SIZE = 128
@@ -27,6 +28,7 @@ def source_of(files: tuple[str, ...], group_size: int, definitions: Mapping[str,
         "TILE_ROWS": TILE_ROWS,
         "PREFILL_TOKENS": PREFILL_TOKENS,
         "KV_BLOCK_TOKENS": KV_BLOCK_TOKENS,
+        "KV_GROUP_VALUES": KV_GROUP_VALUES,
         "ACTIVATION_SILU": Activation.SILU.value,
         **definitions,
     }
@@ -72,6 +74,7 @@ class Kernels:
         self._shared = self._build(SHARED_FILES, {})
         self.dot_path = self._choose_dot_path(scratch)
         self._linear: dict[TensorType, cl.Program] = {}
+        self._attention: dict[KVType, cl.Program] = {"f16": self._shared}
 
     def shared(self, name: str) -> cl.Kernel:
         return cl.Kernel(self._shared, name)
@@ -80,6 +83,11 @@ class Kernels:
         if kind not in self._linear:
             self._linear[kind] = self._build(LINEAR_FILES, linear_definitions(kind, self.dot_path))
         return cl.Kernel(self._linear[kind], name)
+
+    def attention(self, kv_type: KVType, name: str) -> cl.Kernel:
+        if kv_type not in self._attention:
+            self._attention[kv_type] = self._build(ATTENTION_FILES, {f"KV_{kv_type.upper()}": 1})
+        return cl.Kernel(self._attention[kv_type], name)
 
     def _build(self, files: tuple[str, ...], definitions: Mapping[str, int]) -> cl.Program:
         # The integer dot() is an OpenCL C 3.0 feature, and compilers default to 1.2.

@@ -22,7 +22,7 @@ _NORM = struct.Struct("<Qf4x")
 _SOURCE = struct.Struct(f"<2Q{_NORM.size}sI4x")
 _INPUT = struct.Struct("<2Q2I")
 _PROJECTION = struct.Struct("<4Q4I")
-_ATTENTION = struct.Struct(f"<4Q{_NORM.size}s{_NORM.size}sQ6I")
+_ATTENTION = struct.Struct(f"<4Q{_NORM.size}s{_NORM.size}sQ7I4x")
 
 _PROJECTIONS_A_LAUNCH = 3
 _NO_PROJECTION = _PROJECTION.pack(0, 0, 0, 0, 0, 0, 2**32 - 1, 0)
@@ -116,14 +116,15 @@ class UnitBinder:
             self._norm(op.k_norm),
             self.plan.kv_block_pages * self.plan.budget.page_bytes,
             op.kv_layer,
-            heads,
+            program.layers,
             program.kv_heads,
             program.head_size,
+            heads,
             len(program.rope.frequencies),
             program.rope.interleaved,
         )
-        yield self._bind(self.kernels.shared("store_kv"), program.kv_heads, Rows.TOKENS, packed)
-        yield self._bind(self.kernels.shared("attend"), heads, Rows.TOKENS, packed)
+        for name, work_groups in (("store_kv", program.kv_heads), ("attend", heads)):
+            yield self._bind(self.kernels.attention(program.kv_type, name), work_groups, Rows.TOKENS, packed)
 
     def _select(self, op: Select) -> Launch:
         value, out = (_ULONG.pack(self._offset(buffer)) for buffer in (op.value, op.out))
