@@ -23,7 +23,7 @@ from nexamux.memory.forecast import Forecast
 SIZES_MIB = [450, 590, 1000, 2100]  # ternary models from 1.7B to 8B
 TARGETS: dict[Traffic, float] = {fixed_cycle: 1.1} | dict.fromkeys(REPEATING, 1.3)
 # Where nothing can be foreseen, any change of order wins some runs and loses others by this much.
-LUCK = 1.02
+LUCK = 1.01
 
 Orders = list[list[int]]  # for each call, all models with the first to give way first
 
