@@ -47,7 +47,7 @@ class Ollama:
             return None
 
     def loaded_bytes(self) -> int:
-        """What it has allocated for the loaded model: weights, KV and compute graph."""
+        """What it reports for the loaded model: weights, KV and compute graph."""
         [model] = self.call("/api/ps")["models"]
         return int(model["size"])
 

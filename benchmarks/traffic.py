@@ -15,8 +15,10 @@ and float16 KV, and neither guesses tokens. Each has loaded every model once bef
 The run fails unless both count the same tokens in every prompt and every reply.
 
 Equal room. Ollama holds one model at a time. The room is what its `/api/ps` reports for the largest:
-weights, KV and compute graph. NexaMux's `--budget` and `--host-budget` sum to that, and the host's part
-is the KV of the conversations that wait. Neither side is charged for its process or for the page cache.
+weights, KV and compute graph. For Llama files in TQ2_0 that report leaves the weights out, so the room is
+at least the file and one context's KV. NexaMux's `--budget` and `--host-budget` sum to the room, and the
+host's part is the KV of the conversations that wait. Neither side is charged for its process or for the
+page cache.
 
 Ollama 0.24 gives flat logits for Qwen3 files in TQ2_0, as if every weight were zero. The run says so when
 it happens. Llama files in TQ2_0, and Qwen3 files in Q8_0, are computed properly.
@@ -109,10 +111,11 @@ def replay_on_ollama(
     """Also gives its name, with its version, and the room that it takes."""
     with running_ollama(program, models, script.context, threads) as ollama:
         room_bytes = 0
-        for name in models:
+        for name, path in models.items():
             if not ollama.reads_weights(name):
                 print(f"Ollama gives {name} flat logits: it is not computing with the real weights.")
-            room_bytes = max(room_bytes, ollama.loaded_bytes())
+            least_bytes = path.stat().st_size + kv_bytes(path, script.context)
+            room_bytes = max(room_bytes, ollama.loaded_bytes(), least_bytes)
         return f"Ollama {ollama.version()}", room_bytes, replay(ollama.connect, script)
 
 

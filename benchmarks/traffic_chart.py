@@ -20,7 +20,7 @@ def draw(
 ) -> None:
     """`traffic` is by server, the peer first. Each of `figures` has its seconds in the same order."""
     figure = Figure(figsize=(9.5, 4.2), layout="constrained")
-    figure.suptitle(f"{title}\n", fontweight="bold", linespacing=0.6)
+    figure.suptitle(f"{title}\n", fontweight="bold")
     grid = figure.add_gridspec(len(figures), 2, width_ratios=[3, 2], wspace=0.05)
 
     axes = figure.add_subplot(grid[:, 0])
