@@ -64,6 +64,9 @@ class Daemon:
     def status(self):
         return msgspec.json.decode(self.call("/status").body, type=Status)
 
+    def model(self, name):
+        return next(model for model in self.status().models if model.name == name)
+
     def client(self):
         from openai import OpenAI  # takes most of a second
 

@@ -19,7 +19,7 @@ def set_(model: str, /, *, url: Url = defaults.URL, **settings: str) -> None:
     model
         A model or an alias.
     settings
-        --priority (-10 to 10), --ttl (300, 5m or never), --context, --pin, --preload, or a default for
+        --priority (-10 to 10), --ttl (300, 5m or never), --context, --preload true, or a default for
         requests: --temperature, --top-k, --top-p, --min-p, --repeat-penalty, --presence-penalty,
         --frequency-penalty, --seed, --max-tokens, --stop. The value `default` takes back a change.
     """

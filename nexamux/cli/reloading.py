@@ -55,9 +55,13 @@ class Reloader:
         self._service.headers.catch_up()
 
     def _reload(self) -> list[str]:
-        # Otherwise the defaults would take over, and they have no key.
-        if self._file and not self._file.exists():
-            raise NexaMuxError(f"{self._file} is gone.")
+        # As in the middle of a slow save. The defaults would take over, and they have no key.
+        if (
+            self._file
+            and self._config != ConfigFile()
+            and not (self._file.exists() and self._file.stat().st_size)
+        ):
+            raise NexaMuxError(f"{self._file} is gone or empty.")
         settings = self._reread()
         config = settings.read_config()
         if (settings, config) != (self._settings, self._config):

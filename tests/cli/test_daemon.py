@@ -39,5 +39,6 @@ def test_a_taken_port_gets_one_line(daemon):
 
 
 def test_file_names_reach_the_log_escaped(daemon):
+    daemon.status()
     assert "bro\\x1b[2Jken\\n" in daemon.log
     assert "\x1b" not in daemon.log

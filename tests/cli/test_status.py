@@ -5,18 +5,20 @@ import pytest
 
 from nexamux.cli.status_view import budget_bar, layer_map, status_lines
 from nexamux.sizes import MIB
-from nexamux.status import DeviceStatus, Eviction, ModelStatus, Rejection, Status
+from nexamux.status import Alias, DeviceStatus, Eviction, ModelStatus, Rejection, Status
 from tests.daemon import run_command
 
 
 def device(used, scratch):
     return DeviceStatus(
-        "Chip", "cpu", 1000 * MIB, used * MIB, 999 * MIB, scratch * MIB, 1023 * MIB, 1023 * MIB
+        "Chip", "cpu", 1000 * MIB, used * MIB, 999 * MIB, scratch * MIB, 1023 * MIB, 1023 * MIB, 64 * MIB, MIB
     )
 
 
 def model(name, resident, kv=0, units=(True, False, True), layers=2):
-    return ModelStatus(name, 600 * MIB, resident * MIB, kv * MIB, 1, 2, 8192, layers, list(units))
+    return ModelStatus(
+        name, 600 * MIB, resident * MIB, kv * MIB, MIB, 1, 2, 8192, layers, list(units), True, -3, 300
+    )
 
 
 def test_the_bar_is_split_by_size_and_shows_even_the_smallest_part():
@@ -35,10 +37,24 @@ def test_the_layer_map_has_a_cell_a_unit_until_room_runs_out():
 def test_every_line_fits_80_columns(count):
     models = [model("模型" * 15 + str(i), 5, 1, [True] * 300, layers=126) for i in range(count)]
     evictions = [Eviction(1, 0, "m" * 60, 3, MIB, "for " + "n" * 60)]
-    status = Status([device(6 * count + 1, 1)], models, [Rejection("x.gguf", "why " * 60)], evictions)
+    status = Status(
+        [device(6 * count + 1, 1)],
+        models,
+        [Rejection("x.gguf", "why " * 60)],
+        evictions,
+        problems=["no " * 60],
+    )
     lines = list(status_lines(status, 80))
     assert max(line.cell_len for line in lines) == 80
     assert all(any(m.name in line.plain for line in lines) for m in models)
+
+
+def test_options_and_spilled_kv_are_shown():
+    status = Status([device(2, 1)], [model("a", 1)], [], [], [Alias("b\x1b", "a")], unread=7)
+    shown = "\n".join(line.plain for line in status_lines(status, 100))
+    assert "pinned, priority -3, TTL 300 s, 1 MiB spilled" in shown
+    assert "1 MiB of the host budget of 64 MiB" in shown
+    assert "b\\x1b is a" in shown and "reading 7 more" in shown
 
 
 def test_status_shows_a_real_daemon_plainly_in_a_pipe(daemon, daemon_env):

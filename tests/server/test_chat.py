@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from nexamux.backends.program import KV_BLOCK_TOKENS
+
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": 24}
 END_OF_TURN = 258
@@ -154,3 +156,12 @@ def test_max_completion_tokens_beats_max_tokens(client):
 def test_no_limit_runs_to_the_end_of_the_context(client, max_tokens):
     reply = ask(client, messages=[{"role": "user", "content": "1" * 470}], max_tokens=max_tokens)
     assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 512)
+
+
+def test_a_follow_up_turn_reports_the_tokens_that_it_reused(client):
+    messages = [{"role": "user", "content": "A question that only this test asks. " * 6}]
+    first = client.chat.completions.create(model="tiny", messages=messages, max_tokens=4)
+    messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    second = client.chat.completions.create(model="tiny", messages=messages, max_tokens=4)
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert 0 <= first.usage.prompt_tokens - second.usage.prompt_tokens_details.cached_tokens < KV_BLOCK_TOKENS

@@ -1,7 +1,7 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -16,6 +16,12 @@ def busy(daemon):
     return sum(model.running + model.queued for model in daemon.status().models)
 
 
+def sent(daemon, body):
+    connection = daemon.connect()
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return closing(connection)
+
+
 def endless_stream(client, model="endless"):
     stream = client.completions.create(
         model=model, prompt="1", stream=True, extra_body=ENDLESS | {"model": model}
@@ -26,10 +32,34 @@ def endless_stream(client, model="endless"):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_all_its_generations(daemon, stream):
-    with closing(daemon.connect()) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(ENDLESS | {"n": 2, "stream": stream}))
+    with sent(daemon, ENDLESS | {"n": 2, "stream": stream}):
         wait_until(lambda: busy(daemon) == 2)
     wait_until(lambda: busy(daemon) == 0)
+
+
+def test_a_client_that_leaves_during_prefill_is_not_waited_for(daemon):
+    prompt = [1] * (daemon.model("endless").context_length - 1)  # takes hours to read
+    with sent(daemon, ENDLESS | {"prompt": prompt, "stream": True}):
+        wait_until(lambda: daemon.model("endless").running)
+    # It held all the room for KV, so this is answered only if it was dropped.
+    assert daemon.call("/v1/completions", ENDLESS | {"prompt": [3] * 200, "max_tokens": 1}).status == 200
+
+
+def test_a_full_queue_gives_429_and_clients_that_leave_it_make_room(daemon):
+    # Only one such prompt fits in the budget, so the rest wait.
+    crowd = ENDLESS | {"prompt": [1] * (daemon.model("endless").context_length - 1)}
+    with sent(daemon, crowd):
+        wait_until(lambda: daemon.model("endless").running)
+        with ExitStack() as waiting:
+            for size in (128, 128, 128, 127):
+                waiting.enter_context(sent(daemon, ENDLESS | {"prompt": [2] * 200, "n": size}))
+            wait_until(lambda: busy(daemon) == 512)
+            refusal = daemon.call("/v1/completions", ENDLESS | {"n": 128})
+            assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
+            assert refusal.json()["error"]["code"] == "queue_full"
+            assert daemon.model("endless").queued
+        wait_until(lambda: busy(daemon) == 1)
+    wait_until(lambda: daemon.call("/v1/completions", ENDLESS | {"max_tokens": 1}).status == 200)
 
 
 def test_one_bad_prompt_cancels_those_before_it(daemon):

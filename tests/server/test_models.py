@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+from tests.daemon import running_daemon
 from tests.model_files import write_tiny_model
 
 
@@ -35,3 +36,12 @@ def test_status_accounts_for_the_budget_and_lists_rejected_files(daemon, client)
     assert 0 < device.used_bytes <= device.peak_bytes <= device.budget_bytes == 512 << 20
     assert next(model for model in status.models if model.name == "tiny").resident_bytes > 0
     assert any(rejection.file.endswith("broken.gguf") for rejection in status.rejected)
+
+
+def test_the_kv_type_and_the_host_budget_reach_the_engine(daemon, folder):
+    arguments = ("--models", folder, "--budget", "512MiB", "--backend", "cpu", "--threads", 1)
+    with running_daemon(*arguments, "--kv-type", "q8_0", "--host-budget", 0) as frugal:
+        assert frugal.model("endless").context_length > 1.5 * daemon.model("endless").context_length
+        assert (
+            frugal.status().devices[0].host_budget_bytes == 0 < daemon.status().devices[0].host_budget_bytes
+        )

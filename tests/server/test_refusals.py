@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from nexamux.engine import profile
 from nexamux.server import limits
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -38,8 +39,8 @@ def said(content):
         ("seed", 0.5),
         ("n", 0),
         ("n", limits.CHOICES + 1),
-        ("stop", ["x"] * (limits.STOP_STRINGS + 1)),
-        ("stop", "x" * (limits.STOP_CHARACTERS + 1)),
+        ("stop", ["x"] * (profile.STOP_STRINGS + 1)),
+        ("stop", "x" * (profile.STOP_CHARACTERS + 1)),
         ("logit_bias", {"word": 1}),
         ("logit_bias", {"1": 101}),
         ("logit_bias", {"384": 1}),
