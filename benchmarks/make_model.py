@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from gguf import TokenType
 from numpy.typing import NDArray
 
 from nexamux.weights.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ NOISE_SHAPES = {
     "tiny": Shape("qwen3", 4, 256, 768, 4, 2, 128, 49152),
     "0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151669),
     "1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151669),
+    "1.7b-llama": Shape("llama", 28, 2048, 6144, 16, 8, 128, 151669),
     "4b": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151669),
     "8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669),
 }
@@ -64,6 +66,9 @@ def make_model(model: str, type_name: str, path: Path, noise_shape: str = "1.7b"
         shape = NOISE_SHAPES[noise_shape]
         tensors = random_tensors(shape, kind, np.random.default_rng(seed))
     metadata = {**shape.metadata(), **tokenizer_metadata(folder, shape.vocab)}
+    # The tokens that pad the vocabulary get their spelling as text, so that every server streams them.
+    kinds = metadata["tokenizer.ggml.token_type"]
+    metadata["tokenizer.ggml.token_type"] = [TokenType.NORMAL if k == TokenType.UNUSED else k for k in kinds]
     write_gguf(path, metadata, tensors, old_q2_id=type_name == OLD_Q2)
 
 

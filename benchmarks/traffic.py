@@ -137,7 +137,9 @@ def kv_bytes(path: Path, tokens: int) -> int:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["1.7b:TQ2_0:1", "1.7b:TQ2_0:2"], help="with ChatML")
+    parser.add_argument(
+        "models", nargs="*", default=["1.7b-llama:TQ2_0:1", "1.7b-llama:TQ2_0:2"], help="with ChatML"
+    )
     parser.add_argument("--ollama", default="ollama", metavar="PATH")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="an .svg or .png file to write")
     parser.add_argument("--threads", type=int, default=len(physical_cores()))

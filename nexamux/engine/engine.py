@@ -73,7 +73,7 @@ class Engine:
     def submit(self, model: Model, request: Request, emit: Callable[[Event], None]) -> Generation:
         """`emit` is called on the engine's thread, last with `Finished` or `Failed`, unless cancelled."""
         model.check(request)
-        if len(self._generations) >= MOST_SEQUENCES:
+        if sum(not generation.over for generation in list(self._generations)) >= MOST_SEQUENCES:
             raise BusyError(f"{MOST_SEQUENCES} requests are already running or queued; try again shortly.")
         generation = Generation(model, request, emit, self._speculate)
         self._generations.add(generation)

@@ -93,6 +93,7 @@ class Pager:
         self.unload(tenant, reason)
         self.tenants = [other for other in self.tenants if other is not tenant]
         self._forecast.forget(tenant)
+        self._busy = ()  # the last reference to a deleted file must go, or its disk space stays taken
 
     def _plan(self, tenant: Tenant, stop: int) -> set[int]:
         """Chooses the units to keep, and makes room for them and for the one being streamed."""

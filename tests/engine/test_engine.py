@@ -1,6 +1,8 @@
+import gc
 import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -232,3 +234,18 @@ def test_an_idle_model_gives_everything_back_and_keeps_its_conversation(folder, 
         reply = Reply(engine, "a", PROMPT, max_tokens=2)
         reply.tokens()
         assert reply.seen[-1].cached_tokens == len(PROMPT) - 1
+
+
+def test_a_deleted_file_is_closed(folder, tmp_path):
+    path = shutil.copy(folder / "a.gguf", tmp_path / "a.gguf")
+
+    def held():
+        gc.collect()
+        return any(str(path) in os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir())
+
+    with serve(tmp_path, 64 * MIB) as engine:
+        Reply(engine, "a", PROMPT, max_tokens=2).tokens()
+        path.unlink()
+        assert held()
+        engine.catalog.refresh()
+        wait_until(lambda: not held())
