@@ -15,10 +15,12 @@ __attribute__((constructor)) static void fill_float_of_half(void) {
 }
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 
 nx_isa nx_best_isa(void) {
-    // Every processor with AVX2 has F16C as well.
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NX_PORTABLE;
+    unsigned unused, features = 0;  // clang's built-in doesn't know F16C
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(features & bit_F16C)) return NX_PORTABLE;
     bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
     return wide ? NX_AVX512 : NX_AVX2;

@@ -60,6 +60,10 @@ def read_config(file: ModelFile, architecture: str) -> Config:
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
     head_size = size("attention.key_length", hidden // heads)
+    context = size("context_length", largest=_LONGEST_CONTEXT)
+    if file.get(f"{architecture}.attention.sliding_window", int, 0):
+        # Within the window, full attention is the same thing.
+        context = min(context, size("attention.sliding_window", largest=_LONGEST_CONTEXT))
     config = Config(
         layers=size("block_count", largest=_MOST_LAYERS),
         hidden=hidden,
@@ -68,7 +72,7 @@ def read_config(file: ModelFile, architecture: str) -> Config:
         kv_heads=size("attention.head_count_kv", heads),
         head_size=head_size,
         rotated=size("rope.dimension_count", head_size, largest=head_size),
-        context=size("context_length", largest=_LONGEST_CONTEXT),
+        context=context,
         eps=file.get(f"{architecture}.attention.layer_norm_rms_epsilon", float),
     )
     if head_size % 16 or head_size > 256:

@@ -50,6 +50,11 @@ def test_yarn_ramps_between_the_pairs_that_bonsai_does(tmp_path):
     assert rope.magnitude == pytest.approx(1.138629)
 
 
+def test_a_sliding_window_bounds_the_context(tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", metadata={"llama.attention.sliding_window": 96})
+    assert load_model(ModelFile(path)).trained_context == 96
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
