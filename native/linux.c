@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "nexamux.h"
+#include "pool.h"
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
@@ -79,13 +79,30 @@ void nx_unmap_file(nx_mapping *mapping) {
     __atomic_store_n(&mapping->size, 0, __ATOMIC_RELEASE);
 }
 
-// Populating is only a head start: where it fails, as before Linux 5.14, the kernels fault the pages in.
-void nx_populate(nx_mapping *mapping, size_t start, size_t stop) {
-    madvise(mapping->data + start, stop - start, MADV_NORMAL);
-    madvise(mapping->data + start, stop - start, MADV_POPULATE_READ);
+enum { HUGE_PAGE = 2 << 20 };
+
+typedef struct { uintptr_t start, stop; int advice; } advice_job;
+
+static void advise_item(const void *job, int item) {
+    const advice_job *j = job;
+    uintptr_t start = (j->start / HUGE_PAGE + item) * HUGE_PAGE, stop = start + HUGE_PAGE;
+    if (start < j->start) start = j->start;
+    madvise((void *)start, (stop < j->stop ? stop : j->stop) - start, j->advice);
 }
 
-void nx_drop(nx_mapping *mapping, size_t start, size_t stop) {
-    madvise(mapping->data + start, stop - start, MADV_DONTNEED);
+// Filling or emptying page tables is work, so the threads share it, a table each.
+static void advise_in_parallel(nx_pool *pool, uint8_t *data, size_t size, int advice) {
+    advice_job job = {(uintptr_t)data, (uintptr_t)data + size, advice};
+    for_each_item(pool, advise_item, &job, (job.stop - 1) / HUGE_PAGE - job.start / HUGE_PAGE + 1);
+}
+
+// Populating is only a head start: where it fails, as before Linux 5.14, the kernels fault the pages in.
+void nx_populate(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop) {
+    madvise(mapping->data + start, stop - start, MADV_NORMAL);
+    advise_in_parallel(pool, mapping->data + start, stop - start, MADV_POPULATE_READ);
+}
+
+void nx_drop(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop) {
+    advise_in_parallel(pool, mapping->data + start, stop - start, MADV_DONTNEED);
     madvise(mapping->data + start, stop - start, MADV_RANDOM);
 }

@@ -13,7 +13,7 @@ from nexamux.weights.file import ModelFile
 def read_passes(device: CPUDevice, program: Program, file: ModelFile, passes: int = 7) -> list[float]:
     """Bytes a second in each of some passes over the file. Call it while the device is idle."""
     rates = []
-    with closing(Mapping(program, file)) as mapping:
+    with closing(Mapping(program, file, device.pool)) as mapping:
         for _ in range(1 + passes):  # the first one faults the pages in
             started = time.perf_counter()
             lib.nx_read_through(device.kernels, device.pool.handle, mapping.start, file.size)

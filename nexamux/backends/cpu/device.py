@@ -69,7 +69,7 @@ class CPURunner:
             return padded[:, : buffer.width]
 
         self._hidden, self._logits = rows_of(program.hidden), rows_of(program.logits)
-        self._mapping = Mapping(program, file)
+        self._mapping = Mapping(program, file, device.pool)
         scratch_start = ffi.from_buffer("uint8_t[]", device.scratch)
         self._binding = Binding(program, self._mapping.start, scratch, scratch_start)
         self._step = ffi.new("nx_step *", {"workspace": scratch_start + scratch.workspace})

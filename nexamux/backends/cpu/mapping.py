@@ -5,6 +5,7 @@ from collections import Counter
 from mmap import PAGESIZE
 
 from nexamux.backends.cpu.kernels import ffi, lib
+from nexamux.backends.cpu.pool import Pool
 from nexamux.backends.cpu.scratch import round_up
 from nexamux.backends.program import Program, Unit
 from nexamux.errors import ModelError
@@ -23,7 +24,8 @@ def extents(unit: Unit) -> list[tuple[int, int]]:
 
 
 class Mapping:
-    def __init__(self, program: Program, file: ModelFile) -> None:
+    def __init__(self, program: Program, file: ModelFile, pool: Pool) -> None:
+        self._pool = pool
         self._native = lib.nx_map_file(file.fd, file.size)
         if self._native == ffi.NULL:
             raise ModelError(f"It can't be mapped: {os.strerror(ffi.errno)}.")
@@ -38,7 +40,7 @@ class Mapping:
     def page_in(self, unit: int) -> None:
         for start, stop in self._extents[unit]:
             self._edge_users.update({start, stop - PAGESIZE})
-            lib.nx_populate(self._native, start, stop)
+            lib.nx_populate(self._pool.handle, self._native, start, stop)
 
     def evict(self, unit: int) -> None:
         for start, stop in self._extents[unit]:
@@ -46,7 +48,7 @@ class Mapping:
             first = start + PAGESIZE * bool(self._edge_users[start])
             end = stop - PAGESIZE * bool(self._edge_users[stop - PAGESIZE])
             if first < end:
-                lib.nx_drop(self._native, first, end)
+                lib.nx_drop(self._pool.handle, self._native, first, end)
 
     def close(self) -> None:
         lib.nx_unmap_file(self._native)
