@@ -73,7 +73,7 @@ def drop_from_cache(path: Path) -> None:
 
 def disk_rate(path: Path) -> float:
     """Bytes a second of a sequential read in large pieces, past the page cache."""
-    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
         piece, size = mmap.mmap(-1, 16 * _PIECE), path.stat().st_size
         return size / seconds(lambda: [file.readinto(piece) for _ in range(0, size, len(piece))])
 
