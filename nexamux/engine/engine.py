@@ -2,9 +2,11 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -34,6 +36,16 @@ log = logging.getLogger(__name__)
 MOST_SEQUENCES = 512
 _STOPPING = "The daemon is shutting down."
 _LONGEST_SLEEP_SECONDS = 3600.0
+_LOADING_SLICE_SECONDS = 0.05
+
+
+@dataclass
+class _Load:
+    """A model being paged in, a slice at a time between steps."""
+
+    model: Model
+    paged_bytes: int = 0
+    done: Future[None] = field(default_factory=Future)
 
 
 class Engine:
@@ -50,7 +62,8 @@ class Engine:
         self._speculate = speculate
         self._pager = Pager(device, resolve_host_budget(device, host_budget))
         self._residency = Residency(self._pager)
-        self._scheduler: Scheduler[Generation] = Scheduler(device.budget_bytes)
+        self._scheduler: Scheduler[Generation] = Scheduler(device.budget_bytes, self._pager.kv)
+        self._loads: deque[_Load] = deque()
         self._generations: set[Generation] = set()  # from `submit` on, so more than the scheduler has seen
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._posting = Lock()
@@ -95,16 +108,17 @@ class Engine:
 
     def configure(self, options: Mapping[Model, ModelOptions]) -> None:
         """All or nothing. Models that become pinned are paged in."""
-
-        def configure() -> None:
-            for model in self._residency.configure(options):
-                with suppress(NexaMuxError):  # logged; the pin stands, and the next request tries again
-                    self._preload(model)
-
-        self._call(configure)
+        newly_pinned = [model for model, option in options.items() if option.pin and not model.pinned]
+        self._call(partial(self._residency.configure, options))
+        for model in newly_pinned:
+            with suppress(NexaMuxError):  # logged; the pin stands, and is tried again after the next request
+                self.preload(model)
 
     def preload(self, model: Model) -> None:
-        self._call(partial(self._preload, model))
+        """Returns when as much of the model is resident as running requests leave room for."""
+        load = _Load(model)
+        self._post(partial(self._loads.append, load))
+        load.done.result()
 
     def unload(self, model: Model) -> None:
         """Gives the model's weights back, now or when its requests end. Its conversations are kept."""
@@ -143,11 +157,19 @@ class Engine:
         self._device.adopt_thread()
         while not (self._stopping and self._inbox.empty()):
             idle_seconds = self._sweep()
-            if self._scheduler.sequences and self._inbox.empty():
-                self._carry_out(self._scheduler.plan(self._pager.pinned_bytes))
-            else:
+            if not self._inbox.empty() or not (self._scheduler.sequences or self._loads):
                 with suppress(Empty):
                     self._inbox.get(timeout=idle_seconds)()
+                continue
+            if self._scheduler.sequences:
+                self._carry_out(self._scheduler.plan(self._pager.pinned_bytes))
+                if all(generation.over for generation in self._scheduler.sequences):
+                    self._sweep()
+                    self._loads.extend(map(_Load, self._residency.pins_not_resident()))
+            if self._loads:
+                self._continue_load()
+        for load in self._loads:
+            load.done.set_exception(DeviceError(_STOPPING))
         for generation in self._scheduler.sequences:
             generation.fail(DeviceError(_STOPPING))
         self._sweep()
@@ -181,17 +203,31 @@ class Engine:
                 work.sequence.fail(error)
             self._pager.kv.share(work.sequence)
 
-    def _preload(self, model: Model) -> None:
+    def _continue_load(self) -> None:
+        load = self._loads.popleft()
+        try:
+            if self._load_slice(load):
+                load.done.set_result(None)
+            else:
+                self._loads.appendleft(load)
+        except NexaMuxError as error:
+            load.done.set_exception(error)
+
+    def _load_slice(self, load: _Load) -> bool:
+        """Returns whether the load is over."""
+        model, pager = load.model, self._pager
         model.check(Request([0]))
-        pager = self._pager
         self._residency.cancel_unload(model)
         least = working_bytes(model.costs, pager.pinned_bytes, model.pinned)
         if least + pager.kv.busy_bytes > pager.ledger.budget_bytes:
-            return  # running requests hold all the room
+            return True
+        before = pager.paged_in_bytes
         with self._failures_of(model):
             pager.select(model, self._scheduler.busy)
-            pager.preload()
+            finished = pager.preload(_LOADING_SLICE_SECONDS)
         self._residency.touch(model, time.monotonic())
+        load.paged_bytes += pager.paged_in_bytes - before
+        return finished or load.paged_bytes >= model.weight_bytes  # running requests may keep taking its room
 
     @contextmanager
     def _failures_of(self, model: Model) -> Iterator[None]:

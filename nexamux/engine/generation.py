@@ -1,5 +1,6 @@
 """One request on its way: turns the logits of its steps into events."""
 
+import logging
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,6 +12,8 @@ from nexamux.engine.scheduler import Progress
 from nexamux.errors import NexaMuxError
 from nexamux.text.stream import TextStream
 from nexamux.text.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Generation(Progress):
@@ -25,7 +28,7 @@ class Generation(Progress):
         self._cached_tokens: int | None = None
         self.over = False
         self._request = request
-        self._emit = emit
+        self._listener = emit
         tokenizer = load_tokenizer(model.file)
         self._stop_tokens = frozenset() if request.ignore_eos else tokenizer.stop_tokens
         self._text = TextStream(tokenizer, request.stop, request.continues_text)
@@ -73,6 +76,13 @@ class Generation(Progress):
                 break
         if self._guesser and len(rows) and len(self.tokens) > self.prompt_tokens and not self.over:
             self.guesses = self._guesser.guess(self.tokens)[: self._final_length - len(self.tokens) - 1]
+
+    def _emit(self, event: Event) -> None:
+        try:
+            self._listener(event)
+        except Exception:  # one caller's fault must not stop the engine
+            log.exception("A request's listener failed, so it is cancelled.")
+            self.cancel()
 
     def _extend(self, logits: Logits) -> None:
         token = self._sampler.choose(logits, self.tokens)

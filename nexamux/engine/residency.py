@@ -21,8 +21,7 @@ class Residency:
         self._last_used: dict[Model, float] = {}  # of each model that has run since it was last unloaded
         self._unloading: set[Model] = set()
 
-    def configure(self, changes: Mapping[Model, ModelOptions]) -> list[Model]:
-        """Returns the models that are newly pinned."""
+    def configure(self, changes: Mapping[Model, ModelOptions]) -> None:
         pinned = {m for m in (*self._pinned, *changes) if changes.get(m, m.options).pin and not m.retired}
         total, budget = sum(model.weight_bytes for model in pinned), self._pager.ledger.budget_bytes
         if cramped := [m for m in pinned if not tokens_that_fit(m.costs, budget, total, pinned=True)]:
@@ -35,9 +34,10 @@ class Residency:
             )
         for model, options in changes.items():
             model.options, model.priority = options, options.priority
-        new = [model for model in pinned if not model.pinned]
         self._set_pins(pinned)
-        return new
+
+    def pins_not_resident(self) -> list[Model]:
+        return [model for model in self._pinned if len(model.resident) < len(model.unit_bytes)]
 
     def touch(self, model: Model, now: float) -> None:
         self._last_used[model] = now

@@ -4,7 +4,8 @@ KV goes to the oldest sequence first. One that needs room may pause younger ones
 so the oldest always finishes. A step's tokens go to replies first, then to the shortest prompts.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary
 from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.engine.turns import Turns
 from nexamux.memory.fit import blocks_for, working_bytes
-from nexamux.memory.kv import Cached
+from nexamux.memory.kv import Block, Cached, KVStore
 from nexamux.memory.tenant import Tenant
 
 # A step can't be interrupted, so prompts are cut into chunks that take about this long.
@@ -21,6 +22,7 @@ _FIRST_CHUNK, _SMALLEST_CHUNK = 40, 10
 _CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
 # A prompt holds KV for all its tokens from the start, so only a few are read at a time.
 _MOST_LONG_PROMPTS = 2
+_MOST_PASSED_OVER = 32  # queued sequences that a step looks past for one that can begin
 # Past this many tokens a step is bound by arithmetic, and a guess costs as much as it could save.
 _MOST_TOKENS_WITH_GUESSES = 8
 
@@ -32,10 +34,6 @@ class Progress(Cached):
     model: Tenant
     first_output: int  # the first position whose logits are still wanted
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
-
-    @property
-    def kv_bytes(self) -> int:
-        return len(self.kv_blocks) * self.model.costs.kv_block_bytes
 
     @property
     def missing_blocks(self) -> int:
@@ -67,7 +65,8 @@ class Plan(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int, kv: KVStore) -> None:
+        self._kv = kv  # only read
         self._budget_bytes = budget_bytes
         self._turns = Turns()
         self._chunks: WeakKeyDictionary[Tenant, int] = WeakKeyDictionary()
@@ -98,59 +97,84 @@ class Scheduler(Generic[S]):
 
     def plan(self, pinned_bytes: int) -> Plan[S]:
         """Needs a sequence to be waiting."""
-        return next(plan for plan in self._plans(pinned_bytes) if plan.work or plan.admitted)
-
-    def _plans(self, pinned_bytes: int) -> Iterator[Plan[S]]:
         models = self._turns.models
-        free = self._budget_bytes - sum(sequence.kv_bytes for sequence in self.sequences)
         weights = pinned_bytes + sum(model.weight_bytes for model in models if not model.pinned)
-        for model in self._turns.order(weights + max(model.costs.scratch_bytes for model in models) <= free):
-            yield self._plan_for(model, free - working_bytes(model.costs, pinned_bytes, model.pinned))
-        # The oldest began before a pin that leaves it no room. It may finish at the pin's expense.
-        oldest = self.sequences[0].model
-        yield self._plan_for(oldest, free - working_bytes(oldest.costs))
+        needed = weights + max(model.costs.scratch_bytes for model in models) + self._kv.busy_bytes
+        order = self._turns.order(fit_together=needed <= self._budget_bytes)
+        plans = (self._plan_for(model, pinned_bytes) for model in order)
+        return next(plan for plan in plans if plan.work or plan.admitted)
 
-    def _plan_for(self, model: Tenant, room: int) -> Plan[S]:
+    def _plan_for(self, model: Tenant, pinned_bytes: int) -> Plan[S]:
+        costs = model.costs
+        beside_pins = self._budget_bytes - working_bytes(costs, pinned_bytes, model.pinned)
+        taken = self._kv.busy_bytes
         plan: Plan[S] = Plan()
         ready: list[S] = []
+        passed_over = 0
         for age, sequence in enumerate(self.sequences):
-            if len(ready) == model.costs.step_outputs:
+            if len(ready) == costs.step_outputs:
                 break
             if sequence.model is not model or sequence in plan.paused:
                 continue
-            if not sequence.kv_blocks and _should_wait(sequence, ready):
-                continue
-            left = room - sequence.missing_blocks * model.costs.kv_block_bytes
-            if left < 0:
-                younger = [
-                    other
-                    for other in self.sequences[age + 1 :]
-                    if other.kv_blocks and other not in plan.paused
-                ]
-                if left + sum(other.kv_bytes for other in younger) < 0:
+            stored: list[Block] = []
+            if not sequence.kv_blocks:
+                if passed_over >= _MOST_PASSED_OVER:
                     continue
-                while left < 0:
-                    plan.paused.append(younger.pop())
-                    left += plan.paused[-1].kv_bytes
+                stored = self._kv.stored(model, sequence, sequence.first_output)
+                passed_over += 1
+                if _should_wait(sequence, len(stored) * KV_BLOCK_TOKENS, ready):
+                    continue
+            room = beside_pins
+            if blocks_for(len(sequence.tokens)) * costs.kv_block_bytes > room:
+                # It began before a pin that leaves it no way to finish, so the pin gives way.
+                room = self._budget_bytes - working_bytes(costs)
+            shared = {block for block in stored if block.users}
+            wanted = taken + (sequence.missing_blocks - len(shared)) * costs.kv_block_bytes
+            if (paused := _pauses(wanted - room, plan.paused, self.sequences[age + 1 :], shared)) is None:
+                continue
+            plan.paused, taken = paused, wanted
             if not sequence.kv_blocks:
                 plan.admitted = sequence
                 return plan
-            room = left
             ready.append(sequence)
         plan.work = _share_out(model, ready, self._chunks.get(model, _FIRST_CHUNK))
         return plan
 
 
-def _should_wait(sequence: Progress, ready: list[S]) -> bool:
-    """Whether a prompt is better begun later: an older one is about to compute a block that it can share,
-    or enough long ones are under way."""
-    reading = [other for other in ready if other.prompt_left]
-    if sum(other.prompt_left > other.model.costs.step_tokens for other in reading) >= _MOST_LONG_PROMPTS:
+def _pauses(needed_bytes: int, paused: list[S], younger: list[S], kept: Collection[Block]) -> list[S] | None:
+    """`paused`, and enough more of the youngest to free `needed_bytes` in all. None if that can't be done."""
+    released: Counter[Block] = Counter()
+
+    def freed_by(sequences: Iterable[S]) -> int:
+        freed = 0
+        for block in (block for sequence in sequences for block in sequence.kv_blocks):
+            released[block] += 1
+            freed += block.size * (released[block] == block.users and block not in kept)
+        return freed
+
+    paused = paused.copy()
+    needed_bytes -= freed_by(paused)
+    for sequence in reversed(younger):
+        if needed_bytes <= 0:
+            break
+        if sequence.kv_blocks and sequence not in paused:
+            paused.append(sequence)
+            needed_bytes -= freed_by([sequence])
+    return paused if needed_bytes <= 0 else None
+
+
+def _should_wait(sequence: Progress, stored_tokens: int, ready: list[S]) -> bool:
+    """Whether a prompt is better begun later: it is long and enough long ones are under way, or an older
+    one is about to compute a block that it can share."""
+    reading, long = [other for other in ready if other.prompt_left], sequence.model.costs.step_tokens
+    is_long = sequence.prompt_tokens - stored_tokens > long
+    if is_long and sum(other.prompt_left > long for other in reading) >= _MOST_LONG_PROMPTS:
         return True
-    ends = ((other, other.computed - other.computed % KV_BLOCK_TOKENS + KV_BLOCK_TOKENS) for other in reading)
+    end = stored_tokens + KV_BLOCK_TOKENS
     return any(
-        end <= min(other.prompt_tokens, sequence.first_output) and other.tokens[:end] == sequence.tokens[:end]
-        for other, end in ends
+        other.computed < end <= min(other.prompt_tokens, sequence.first_output)
+        and other.tokens[:end] == sequence.tokens[:end]
+        for other in reading
     )
 
 

@@ -20,6 +20,8 @@ class Turns:
         self._now = 0.0
         self._waiting_since: dict[Tenant, float] = {}  # for each model that has sequences
         self._newcomers: set[Tenant] = set()
+        self._quick: set[Tenant] = set()  # whose last step was short
+        self._newcomer_ran = 0.0
         self._current: Tenant | None = None
         self._turn_began = 0.0
 
@@ -35,6 +37,7 @@ class Turns:
     def leave(self, model: Tenant) -> None:
         del self._waiting_since[model]
         self._newcomers.discard(model)
+        self._quick.discard(model)
         if model is self._current:
             self._current = None
 
@@ -43,14 +46,21 @@ class Turns:
             self._current, self._turn_began = model, self._now
         self._now += seconds
         self._waiting_since[model] = self._now
-        self._newcomers.discard(model)
+        (self._quick.add if seconds < HURRIED_TURN_SECONDS else self._quick.discard)(model)
+        if model in self._newcomers:
+            self._newcomers.remove(model)
+            self._newcomer_ran = self._now
 
     def order(self, fit_together: bool) -> list[Tenant]:
         """Every model with sequences, the one whose turn it is first."""
         since, current = self._waiting_since, self._current
-        line = sorted(
-            since, key=lambda model: since[model] - _NEWCOMER_LEAD_SECONDS * (model in self._newcomers)
-        )
+
+        def place(model: Tenant) -> float:
+            # A stream lets one newcomer past and no more, since its own steps cost the others little.
+            passed = model in self._quick and since[model] < self._newcomer_ran
+            return since[model] - _NEWCOMER_LEAD_SECONDS * (passed or model in self._newcomers)
+
+        line = sorted(since, key=place)
         if current is None:
             return line
         line.remove(current)

@@ -55,6 +55,12 @@ def _key(parent: bytes, tokens: Sequence[int], index: int) -> bytes:
     return blake2b(parent + own.tobytes(), digest_size=20).digest()
 
 
+def _usable(block: Block, sequence: Cached, most_tokens: int) -> int:
+    """A paused reply resumes only on KV that the same kernels made, so that its text can't change."""
+    alike = block.prompt_tokens == sequence.prompt_tokens
+    return most_tokens if alike else min(most_tokens, sequence.prompt_tokens)
+
+
 class KVStore:
     def __init__(self, ledger: Ledger, host: Ledger, make_room: Callable[[int], None]) -> None:
         self._ledger = ledger
@@ -66,28 +72,28 @@ class KVStore:
         self._spilled: dict[Block, None] = {}
         self.busy_bytes = 0  # on the device, with a user
 
-    def reuse(self, tenant: Tenant, sequence: Cached, most_tokens: int) -> None:
-        """Starts a sequence off with the longest prefix that is stored, on the device or spilled."""
-        index, blocks, parent = self._indexes[tenant], sequence.kv_blocks, b""
-
-        def usable(block: Block) -> int:
-            """A paused reply resumes only on KV that the same kernels made, so that its text can't change."""
-            return (
-                most_tokens
-                if block.prompt_tokens == sequence.prompt_tokens
-                else min(most_tokens, sequence.prompt_tokens)
-            )
-
+    def stored(self, tenant: Tenant, sequence: Cached, most_tokens: int) -> list[Block]:
+        """The full blocks that a sequence could start with, on the device or spilled."""
+        blocks: list[Block] = []
         while True:
-            block = index.full.get(_key(parent, sequence.tokens, len(blocks)))
-            if not block or sequence.computed + KV_BLOCK_TOKENS > usable(block):
-                break
+            key = _key(blocks[-1].key if blocks else b"", sequence.tokens, len(blocks))
+            block = self._indexes[tenant].full.get(key)
+            if not block or (len(blocks) + 1) * KV_BLOCK_TOKENS > _usable(block, sequence, most_tokens):
+                return blocks
+            blocks.append(block)
+
+    def reuse(self, tenant: Tenant, sequence: Cached, most_tokens: int) -> None:
+        """Starts a sequence off with the longest prefix that is stored."""
+        for block in self.stored(tenant, sequence, most_tokens):
             self._use(block, sequence, KV_BLOCK_TOKENS)
-            parent = block.key
+        index, blocks = self._indexes[tenant], sequence.kv_blocks
+        parent = blocks[-1].key if blocks else b""
 
         def shared(block: Block) -> int:
             wanted = sequence.tokens[
-                sequence.computed : min(usable(block), sequence.computed + len(block.tokens))
+                sequence.computed : min(
+                    _usable(block, sequence, most_tokens), sequence.computed + len(block.tokens)
+                )
             ]
             return next((i for i, token in enumerate(wanted) if token != block.tokens[i]), len(wanted))
 

@@ -71,12 +71,15 @@ class Pager:
             runner.run(start, stop)
         return runner.finish()
 
-    def preload(self) -> None:
-        """Pages in as much of the selected model as would stay."""
-        tenant = self.tenants[-1]
+    def preload(self, most_seconds: float) -> bool:
+        """Pages in what would stay of the selected model, for a while. Returns whether that is done."""
+        tenant, deadline = self.tenants[-1], time.monotonic() + most_seconds
         missing = sorted(self._plan(tenant, len(tenant.unit_bytes)) - tenant.resident)
         for unit in self._read_ahead.through(tenant, missing):
             self._page_in(tenant, unit)
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def unload(self, tenant: Tenant, reason: str) -> None:
         """Gives back all that a model with no sequence has on the device. Its conversations are spilled."""

@@ -249,3 +249,29 @@ def test_a_deleted_file_is_closed(folder, tmp_path):
         assert held()
         engine.catalog.refresh()
         wait_until(lambda: not held())
+
+
+def test_requests_go_on_while_another_model_is_loaded(folder, monkeypatch):
+    monkeypatch.setattr("nexamux.engine.engine._LOADING_SLICE_SECONDS", 0)
+    with serve(folder, 64 * MIB) as engine:
+        loading, seen = engine.catalog.find("b"), set()
+        request = Request(PROMPT, **SEEDED)
+        engine.submit(engine.catalog.find("a"), request, lambda _: seen.add(len(loading.resident)))
+        engine.preload(loading)
+    assert len(seen) > 5
+
+
+def test_a_pin_made_while_kv_fills_the_budget_is_loaded_afterwards(folder):
+    with serve(folder, (folder / "a.gguf").stat().st_size * 5 // 4) as engine:
+        pinned = engine.catalog.find("b")
+        reply = Reply(engine, "a", PROMPT * 5, **SEEDED)
+        reply.next_event()
+        engine.configure({pinned: ModelOptions(pin=True)})
+        assert len(reply.tokens()) == 512 - 5 * len(PROMPT)
+        wait_until(lambda: len(pinned.resident) == len(pinned.unit_bytes))
+
+
+def test_a_listener_that_raises_ends_only_its_own_request(folder):
+    with serve(folder, 64 * MIB) as engine:
+        engine.submit(engine.catalog.find("a"), Request(PROMPT), lambda _: 1 / 0)
+        assert len(Reply(engine, "a", PROMPT, max_tokens=3, **SEEDED).tokens()) == 3

@@ -19,7 +19,8 @@ class World:
 
     def __init__(self, budget, host_budget, costs):
         self.device = StrictDevice(budget)
-        self.pager, self.scheduler = Pager(self.device, host_budget), Scheduler(budget)
+        self.pager = Pager(self.device, host_budget)
+        self.scheduler = Scheduler(budget, self.pager.kv)
         self.models = [self.device.tenant(f"m{index}", each) for index, each in enumerate(costs)]
         self.final_length, self.finished, self.events, self.now = {}, [], Counter(), 0.0
 
@@ -201,14 +202,47 @@ def test_models_that_do_not_fit_together_are_grouped_and_those_that_do_interleav
     assert switches(3000) > 150
 
 
-def test_a_short_prompt_passes_a_long_one():
+def test_a_short_prompt_passes_long_ones():
     world = even_world(5000)
-    long = world.submit(world.models[0], [1] * 3000, 1)
-    world.advance(), world.advance()
+    long = [world.submit(world.models[0], [token] * 3000, 1) for token in (1, 3, 4)]
+    for _ in range(4):
+        world.advance()
     short = world.submit(world.models[0], [2] * 20, 3)
     while short not in world.finished:
         world.advance()
-    assert long.computed < 1000
+    assert sum(sequence.computed for sequence in long) < 1000
+
+
+def test_sequences_that_share_a_prefix_are_charged_for_it_once():
+    world = even_world(100 + 100 + 120 * 10)  # 120 blocks, of which the prefix takes 100
+    for token in range(4):
+        world.submit(world.models[0], [9] * 3200 + [token], 40)
+    batches = []
+    while world.scheduler.sequences:
+        batches.append(len(world.advance().work))
+    assert batches.count(4) > 30
+
+
+def test_a_reply_from_before_a_pin_is_not_starved_by_the_pinned_model():
+    world = even_world(1400)
+    old, pinned = world.models
+    reply = world.submit(old, [1] * 900, 50)
+    pinned.pinned, world.pager.pinned_bytes = True, 1000
+    for _ in range(500):
+        if len(world.scheduler.sequences) < 4:
+            world.submit(pinned, [2], 3)
+        world.advance()
+    assert reply in world.finished
+
+
+def test_a_stream_keeps_its_turn_among_short_requests_for_other_models():
+    world = even_world(9000, models=3)
+    stream = world.submit(world.models[0], [1], 1000)
+    for _ in range(400):
+        for model in set(world.models) - world.scheduler.busy:
+            world.submit(model, [2], 1)
+        world.advance()
+    assert len(stream.tokens) > 60
 
 
 def test_pins_and_priorities_decide_who_gives_way():
