@@ -96,6 +96,22 @@ static void advise_in_parallel(nx_pool *pool, uint8_t *data, size_t size, int ad
     for_each_item(pool, advise_item, &job, (job.stop - 1) / HUGE_PAGE - job.start / HUGE_PAGE + 1);
 }
 
+// Through a mapping that asks for huge pages, because the cache then holds the file in those, which makes
+// every later page-in many times cheaper. Only one of them is resident here at a time.
+void nx_read_into_cache(int fd, size_t start, size_t stop) {
+    start -= start % HUGE_PAGE;
+    size_t size = (stop - start + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    uint8_t *data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, start);
+    if (data == MAP_FAILED) return;
+    madvise(data, size, MADV_HUGEPAGE);
+    for (size_t at = 0; at < size; at += HUGE_PAGE) {
+        // Past the end of the file, or before Linux 5.14, this fails; it raises no signal.
+        if (madvise(data + at, HUGE_PAGE, MADV_POPULATE_READ)) madvise(data + at, HUGE_PAGE, MADV_WILLNEED);
+        madvise(data + at, HUGE_PAGE, MADV_DONTNEED);
+    }
+    munmap(data, size);
+}
+
 // Populating is only a head start: where it fails, as before Linux 5.14, the kernels fault the pages in.
 void nx_populate(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop) {
     madvise(mapping->data + start, stop - start, MADV_NORMAL);

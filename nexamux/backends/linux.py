@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from nexamux._native import lib
+
 ROOT = Path("/")
 _MADV_POPULATE_WRITE = 23
 
@@ -57,10 +59,7 @@ def is_cached(fd: int, offset: int) -> bool:
 
 
 def read_into_cache(fd: int, offset: int, count: int) -> None:
-    """Unlike `posix_fadvise`, this has no limit on its length, and fills the cache with large pages."""
-    with Path(os.devnull).open("wb", buffering=0) as nowhere:
-        while count and (sent := os.sendfile(nowhere.fileno(), fd, offset, count)):
-            offset, count = offset + sent, count - sent
+    lib.nx_read_into_cache(fd, offset, offset + count)
 
 
 def anonymous_memory(size: int, populate: bool = False) -> mmap.mmap:
