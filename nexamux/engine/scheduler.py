@@ -18,7 +18,8 @@ from nexamux.memory.tenant import Tenant
 
 # A step can't be interrupted, so prompts are cut into chunks that take about this long.
 STEP_SECONDS = 0.7
-_FIRST_CHUNK, _SMALLEST_CHUNK = 40, 10
+_SMALLEST_CHUNK = 10
+_EFFICIENT_CHUNK = 40  # below this, unpacking the weights is over a tenth of the work
 _CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
 # A prompt holds KV for all its tokens from the start, so only a few are read at a time.
 _MOST_LONG_PROMPTS = 2
@@ -137,8 +138,15 @@ class Scheduler(Generic[S]):
                 plan.admitted = sequence
                 return plan
             ready.append(sequence)
-        plan.work = _share_out(model, ready, self._chunks.get(model, _FIRST_CHUNK))
+        plan.work = _share_out(model, ready, self._chunk_for(model, ready))
         return plan
+
+    def _chunk_for(self, model: Tenant, ready: list[S]) -> int:
+        chunk = self._chunks.get(model, _EFFICIENT_CHUNK)
+        if len(self.sequences) == 1:
+            chunk = max(chunk, _EFFICIENT_CHUNK)
+        left = sum(sequence.prompt_left for sequence in ready)
+        return max(chunk, left) if left <= chunk * 1.2 else chunk  # a few tokens are not worth a pass
 
 
 def _pauses(needed_bytes: int, paused: list[S], younger: list[S], kept: Collection[Block]) -> list[S] | None:
