@@ -16,7 +16,9 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_p
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE bool any_lane(ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE floats load_halves(const void *from) { return _mm256_cvtph_ps((__m128i)load_piece(from)); }
-INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm256_cvtepu16_epi32((__m128i)load_piece(from)) << 16); }
+INLINE floats load_bfloats(const void *from) {
+    return (floats)((words)_mm256_cvtepu16_epi32((__m128i)load_piece(from)) << 16);
+}
 INLINE floats load_chars(const void *from) { return to_floats((ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
 INLINE void store_halves(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE bytes load_once(const void *from) { return load_bytes(from); }
@@ -84,7 +86,9 @@ INLINE ints add_wide(ints a, ints b) { ADD_IN_ORDER("vpaddd", a, b); }
 INLINE ints quarter_narrow(ints sums) { return (ints)((shorts)sums >> 2); }
 INLINE ints widen(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-INLINE ints products_narrow(bytes codes, bytes inputs) { return (ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs); }
+INLINE ints products_narrow(bytes codes, bytes inputs) {
+    return (ints)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+}
 
 // The instruction wants one side unsigned, so the codes' signs move to the inputs, which are never -128.
 INLINE ints products_wide(bytes codes, bytes inputs) {
@@ -92,13 +96,18 @@ INLINE ints products_wide(bytes codes, bytes inputs) {
     return widen(products_narrow((bytes)_mm256_abs_epi8((__m256i)codes), signed_inputs));
 }
 
-INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) { return add_narrow(sums, products_narrow(codes, inputs)); }
+INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
+    return add_narrow(sums, products_narrow(codes, inputs));
+}
 INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return add_wide(sums, products_wide(codes, inputs)); }
 
 INLINE floats sum_each(const floats v[LANES]) {
     floats twos[4], fours[2];
-    EACH(i, 4) twos[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xcc) + _mm256_shuffle_ps(v[2 * i], v[2 * i + 1], 0x4e);
-    EACH(i, 2) fours[i] = _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0x88) + _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0xdd);
+    EACH(i, 4)
+        twos[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xcc) + _mm256_shuffle_ps(v[2 * i], v[2 * i + 1], 0x4e);
+    EACH(i, 2)
+        fours[i] = _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0x88) +
+            _mm256_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0xdd);
     return _mm256_blend_ps(fours[0], fours[1], 0xf0) + _mm256_permute2f128_ps(fours[0], fours[1], 0x21);
 }
 

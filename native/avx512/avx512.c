@@ -6,7 +6,9 @@
 #define VECTOR_BYTES 64
 enum { PREFETCH_BYTES = 2048 };
 // The tiles fill the 32 registers.
-enum { WIDE_OFFSET = 128, PANEL_VECTORS = 4, TILE_TOKENS = 6, WIDE_TILE_TOKENS = 6, BAND_COLUMNS = 512, QUERY_ROWS = 8 };
+enum {
+    WIDE_OFFSET = 128, PANEL_VECTORS = 4, TILE_TOKENS = 6, WIDE_TILE_TOKENS = 6, BAND_COLUMNS = 512, QUERY_ROWS = 8,
+};
 
 #if defined(EMULATED_INTRINSICS)  // the tests' way to run this file on other processors
 #include EMULATED_INTRINSICS
@@ -24,7 +26,9 @@ INLINE float sum_of_lanes(floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
 INLINE bool any_lane(ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE floats load_bfloats(const void *from) { return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE floats load_bfloats(const void *from) {
+    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
 INLINE floats load_chars(const void *from) { return to_floats((ints)_mm512_cvtepi8_epi32((__m128i)load_piece(from))); }
 INLINE void store_halves(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -101,7 +105,8 @@ INLINE floats sum_each(const floats v[LANES]) {
     floats sums[LANES];
     EACH(i, LANES) sums[i] = v[i];
     EACH(round, 4) EACH(i, 8 >> round)
-        sums[i] = _mm512_permutex2var_ps(sums[2 * i], even, sums[2 * i + 1]) + _mm512_permutex2var_ps(sums[2 * i], odd, sums[2 * i + 1]);
+        sums[i] = _mm512_permutex2var_ps(sums[2 * i], even, sums[2 * i + 1]) +
+            _mm512_permutex2var_ps(sums[2 * i], odd, sums[2 * i + 1]);
     return sums[0];
 }
 

@@ -93,7 +93,8 @@ INLINE void update_softmax(query_tile *tile, int query, int visible, int width, 
     floats largest = splat(tile->largest[query]), total = splat(0);
     for (int i = 0; i < width; i += LANES) {
         floats score = load_floats(scores + i);
-        if (i + LANES > visible) store_floats(scores + i, score = choose(lane_numbers() < visible - i, score, splat(-INFINITY)));
+        if (i + LANES > visible)
+            store_floats(scores + i, score = choose(lane_numbers() < visible - i, score, splat(-INFINITY)));
         largest = larger(largest, score);
     }
     float now_largest = largest_lane(largest);
@@ -114,7 +115,8 @@ INLINE void update_softmax(query_tile *tile, int query, int visible, int width, 
 
 // A q8_0 key's scales multiply the sums over its groups, and a value's multiply its weights, so that the
 // inner loop only converts. `keys` and `values` are sides of a block, and `upcoming` the next side to be read.
-INLINE void score_block(nx_kv_type type, query_tile *tile, int block, const uint8_t *keys, const uint8_t *upcoming, int size) {
+INLINE void score_block(nx_kv_type type, query_tile *tile, int block, const uint8_t *keys, const uint8_t *upcoming,
+                        int size) {
     const bool scaled = type == NX_KV_Q8_0;
     const int depth = scaled ? KV_GROUP : size;
     for (int d = 0; d < size; d += depth) {
@@ -146,7 +148,8 @@ INLINE void mix_block(nx_kv_type type, query_tile *tile, int block, const uint8_
     }
 }
 
-INLINE void attend(nx_kv_type type, const nx_attention *op, const nx_run *run, int kv_head, int start, int stop, query_tile *tile) {
+INLINE void attend(nx_kv_type type, const nx_attention *op, const nx_run *run, int kv_head, int start, int stop,
+                   query_tile *tile) {
     const int size = op->head_size;
     for (; start < stop; start += SEGMENT) {
         const int count = min(SEGMENT, stop - start), blocks = divide_up(count, BLOCK);

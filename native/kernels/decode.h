@@ -66,8 +66,10 @@ INLINE void decode_rows(nx_type type, int tokens, int rows, const uint8_t *start
                         __builtin_prefetch(period + r * apart + PREFETCH_BYTES + 64 * line);
                 weights[r] = UNPACK_SLICE(type, r * apart, tokens == 1);
             }
-            EACH(k, f.planes) EACH(t, tokens) EACH(r, rows) add_plane(f, &weights[r], slice_index, k, input[r] + t * token_bytes, &sums[r][t]);
-            EACH(t, tokens) EACH(r, rows) end_slice(f, &weights[r], slice_index, input[r] + t * token_bytes, &sums[r][t]);
+            EACH(k, f.planes) EACH(t, tokens) EACH(r, rows)
+                add_plane(f, &weights[r], slice_index, k, input[r] + t * token_bytes, &sums[r][t]);
+            EACH(t, tokens) EACH(r, rows)
+                end_slice(f, &weights[r], slice_index, input[r] + t * token_bytes, &sums[r][t]);
             EACH(r, rows) input[r] += slice_bytes(f);
         });
         EACH(t, tokens) EACH(r, rows) totals[t][r][i] = sums[r][t].total;
@@ -103,17 +105,20 @@ static void decode(decode_kernel kernel, const nx_linear *op, const nx_matrix *m
         row_totals totals;
         const int in_pass = min(DECODE_TOKENS, tokens - token);
         if (count < DECODE_PAIRS) memset(totals, 0, sizeof totals);
-        kernel(in_pass, matrix->weights + from[0] * op->row_bytes, (from[1] - from[0]) * (ptrdiff_t)op->row_bytes, count,
+        kernel(in_pass, matrix->weights + from[0] * op->row_bytes, (from[1] - from[0]) * (ptrdiff_t)op->row_bytes,
+               count,
                op->source.width, inputs + token * token_bytes, totals);
         for (int t = 0; t < in_pass; t++) for (int r = 0; r < 2; r++) {
             float sums[DECODE_PAIRS], *out = matrix->out.data + (token + t) * matrix->out.stride;
             if (wanted[r] + DECODE_PAIRS <= matrix->rows) {
-                EACH(v, DECODE_PAIRS / LANES) write_rows(matrix, wanted[r] + v * LANES, LANES, sum_each(totals[t][r] + v * LANES) * scale, out);
+                EACH(v, DECODE_PAIRS / LANES)
+                    write_rows(matrix, wanted[r] + v * LANES, LANES, sum_each(totals[t][r] + v * LANES) * scale, out);
                 continue;
             }
             EACH(v, DECODE_PAIRS / LANES) store_floats(sums + v * LANES, sum_each(totals[t][r] + v * LANES) * scale);
             for (int row = wanted[r]; row < matrix->rows; row += LANES)
-                write_rows(matrix, row, matrix->rows - row, load_some(sums + row - from[r], matrix->rows - row, 0), out);
+                write_rows(matrix, row, matrix->rows - row, load_some(sums + row - from[r], matrix->rows - row, 0),
+                           out);
         }
     }
 }

@@ -7,10 +7,14 @@ enum { BLOCK = NX_KV_BLOCK_TOKENS, KV_GROUP = NX_KV_GROUP_VALUES, LARGEST_HEAD =
 
 INLINE int element_bytes(nx_kv_type type) { return type == NX_KV_F16 ? 2 : 1; }
 INLINE int scale_count(nx_kv_type type, int size) { return type == NX_KV_F16 ? 0 : divide_up(size, KV_GROUP); }
-INLINE int side_bytes(nx_kv_type type, int size) { return BLOCK * (size * element_bytes(type) + 2 * scale_count(type, size)); }
+INLINE int side_bytes(nx_kv_type type, int size) {
+    return BLOCK * (size * element_bytes(type) + 2 * scale_count(type, size));
+}
 // Where in a side the scales of a q8_0 dimension lie.
 INLINE int scales_offset(int size, int dimension) { return BLOCK * (size + 2 * (dimension / KV_GROUP)); }
-INLINE floats load_elements(nx_kv_type type, const uint8_t *from) { return type == NX_KV_F16 ? load_halves(from) : load_chars(from); }
+INLINE floats load_elements(nx_kv_type type, const uint8_t *from) {
+    return type == NX_KV_F16 ? load_halves(from) : load_chars(from);
+}
 
 INLINE uint8_t *keys_in(nx_kv_type type, const nx_attention *op, const nx_run *run, int kv_head, int position) {
     return run->kv_blocks[position / BLOCK] + op->kv_offset + (size_t)kv_head * 2 * side_bytes(type, op->head_size);

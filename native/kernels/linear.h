@@ -92,7 +92,8 @@ static void multiply_item(const void *job, int item) {
     // Beside prefill, decode takes the same rows, so that they are read from memory once.
     const int first = item * j->item_rows, stop = min(first + j->item_rows, matrix->rows);
     for (int row = first; j->decode_tokens && row < stop; row += 2 * DECODE_PAIRS)
-        decode(j->kernels->decode, j->op, matrix, row, row + DECODE_PAIRS, j->decode_inputs, j->token_bytes, j->decode_tokens);
+        decode(j->kernels->decode, j->op, matrix, row, row + DECODE_PAIRS, j->decode_inputs, j->token_bytes,
+               j->decode_tokens);
     for (int row = first; row < stop; row += PANEL_ROWS)
         prefill_rows(j->kernels->prefill, j->op, matrix, row, j->prompt_inputs, j->prompt_tokens,
                      matrix->out.data + j->decode_tokens * matrix->out.stride);

@@ -35,7 +35,8 @@ INLINE void unpack_panel(nx_type type, const uint8_t *weights, size_t row_bytes,
             transpose(square);
             EACH(i, LANES) {
                 // STRIDED planes go to their columns' own place, since neighbours share a scale best.
-                int group = groups_in(f, column) + i / 4, run = f.order == STRIDED ? run_of(f, group, k) : group * f.planes + k;
+                int group = groups_in(f, column) + i / 4, run = f.order == STRIDED ?
+                    run_of(f, group, k) : group * f.planes + k;
                 panel[run / f.planes * lines_per_group(f) + run % f.planes * 4 + i % 4][vector] = square[i];
             }
         }
@@ -101,7 +102,8 @@ static void prefill_rows(prefill_kernels kernels, const nx_linear *op, const nx_
             int row = min(v * LANES, rows - 1);
             kernels.unpack(weights + row * op->row_bytes + bytes_for(f, column), op->row_bytes, rows - row, columns,
                            panel, v);
-            if (matrix->bias && !column) bias[v] = load_some((const float *)matrix->bias + first_row + row, rows - row, 0);
+            if (matrix->bias && !column)
+                bias[v] = load_some((const float *)matrix->bias + first_row + row, rows - row, 0);
         }
         const bool adds = column || matrix->accumulate;
         const int tiles = divide_up(tokens, tile_tokens(f));

@@ -59,10 +59,12 @@ INLINE floats scale_groups(format f, float *span, int index) {
     EACH(j, PIECES) {
         float values[16 * MOST_PLANES], *runs[MOST_PLANES];
         EACH(k, f.planes) runs[k] = span + 16 * run_of(f, index * PIECES + j, k);
-        EACH(k, f.planes) EACH(v, 16 / LANES) store_floats(values + 16 * k + v * LANES, load_floats(runs[k] + v * LANES));
+        EACH(k, f.planes) EACH(v, 16 / LANES)
+            store_floats(values + 16 * k + v * LANES, load_floats(runs[k] + v * LANES));
         int32_t bits = largest_magnitude_bits(values, 16 * f.planes);
         float largest = load_float(&bits), factor = factor_for(largest);
-        EACH(k, f.planes) EACH(v, 16 / LANES) store_floats(runs[k] + v * LANES, load_floats(runs[k] + v * LANES) * factor);
+        EACH(k, f.planes) EACH(v, 16 / LANES)
+            store_floats(runs[k] + v * LANES, load_floats(runs[k] + v * LANES) * factor);
         scales[j] = largest / 127;
     }
     return by_piece(scales);
@@ -75,7 +77,8 @@ INLINE void scale_lanes(format f, float *span, float scales[SPAN / 16]) {
         float factors[32];
         for (int row = start; row < start + f.block_weights; row += 32)
             for (int i = 0; i < 32; i++) bits[i] = max(bits[i], load_int(span + row + i) & INT32_MAX);
-        for (int i = 0; i < 8; i++) largest[i] = max(max(bits[4 * i], bits[4 * i + 1]), max(bits[4 * i + 2], bits[4 * i + 3]));
+        for (int i = 0; i < 8; i++)
+            largest[i] = max(max(bits[4 * i], bits[4 * i + 1]), max(bits[4 * i + 2], bits[4 * i + 3]));
         for (int i = 0; i < 8; i++) {
             float factor = factor_for(load_float(largest + i));
             EACH(j, 4) factors[4 * i + j] = factor;

@@ -58,7 +58,9 @@ INLINE int slices_in(format f, int columns) { return divide_up(columns, slice_co
 // A period is the fewest columns that are both whole blocks and whole slices.
 INLINE int period_columns(format f) { return max(f.block_weights, slice_columns(f)); }
 // Slices in a row that have the same scales.
-INLINE int slices_per_scale(format f) { return f.kind == NARROW && f.planes == 4 ? slices_in(f, period_columns(f)) : 1; }
+INLINE int slices_per_scale(format f) {
+    return f.kind == NARROW && f.planes == 4 ? slices_in(f, period_columns(f)) : 1;
+}
 INLINE size_t bytes_for(format f, int columns) { return (size_t)(columns / f.block_weights) * f.block_bytes; }
 
 // The run of 16 columns that makes up a plane, before DEALT or BITS shuffle the group.

@@ -97,5 +97,6 @@ GROUP_KERNEL void attend(ARENA_PARAMETERS, global uchar *scratch, ulong weight_t
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE) ROW(op.out, width, row)[head * op.kv.head_size + i] = mixed[i] / total;
+    for (uint i = item; i < op.kv.head_size; i += GROUP_SIZE)
+        ROW(op.out, width, row)[head * op.kv.head_size + i] = mixed[i] / total;
 }

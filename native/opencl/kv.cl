@@ -42,13 +42,18 @@ INLINE Line line_at(Cache *cache, Layer layer, uint side, uint kv_head, uint pos
 
 #ifdef KV_Q8_0
 
-INLINE float load_element(Line line, uint later) { return (char)line.element[16 * later] * vload_half(later, line.scale); }
-INLINE float16 load_slice(Line line) { return convert_float16(*(global char16 *)line.element) * vload_half(0, line.scale); }
+INLINE float load_element(Line line, uint later) {
+    return (char)line.element[16 * later] * vload_half(later, line.scale);
+}
+INLINE float16 load_slice(Line line) {
+    return convert_float16(*(global char16 *)line.element) * vload_half(0, line.scale);
+}
 
 // A scale that is not finite leaves codes of zero, which load as NaN.
 INLINE void store_element(Line line, local const float *head, uint dimension, uint head_size) {
     uint first = dimension - dimension % KV_GROUP_VALUES, largest = 0;  // as bits, NaN is the largest
-    for (uint i = first; i < min(first + KV_GROUP_VALUES, head_size); i++) largest = max(largest, as_uint(head[i]) & INT_MAX);
+    for (uint i = first; i < min(first + KV_GROUP_VALUES, head_size); i++)
+        largest = max(largest, as_uint(head[i]) & INT_MAX);
     ushort rounded;
     vstore_half_rte(as_float(largest) / 127.0f, 0, (half *)&rounded);
     float scale = vload_half(0, (half *)&rounded);

@@ -131,7 +131,8 @@ INLINE void multiply(Cursor cursor, global uchar *scratch, Input input, Projecti
         unpack(&row, group / GROUPS_PER_BLOCK, group % GROUPS_PER_BLOCK, &w);
 #pragma unroll
         for (uint t = 0; t < capacity; t++) {
-            if (t < count) sums[t] += group_product(&w, scratch, input, (ulong)(first_token + t) * input.groups + group);
+            if (t < count)
+                sums[t] += group_product(&w, scratch, input, (ulong)(first_token + t) * input.groups + group);
         }
     }
 #pragma unroll
@@ -160,5 +161,6 @@ GROUP_KERNEL void prefill(MULTIPLY_PARAMETERS) {
     local float partial[PREFILL_TOKENS * GROUP_SIZE];
     Cursor cursor = CURSOR(TABLE(weight_table));
     uint first = STEP->generated + get_global_id(1) * PREFILL_TOKENS;
-    multiply(cursor, scratch, input, a, b, c, first, min(STEP->tokens - first, (uint)PREFILL_TOKENS), PREFILL_TOKENS, partial);
+    multiply(cursor, scratch, input, a, b, c, first, min(STEP->tokens - first, (uint)PREFILL_TOKENS), PREFILL_TOKENS,
+             partial);
 }

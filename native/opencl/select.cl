@@ -9,6 +9,7 @@ GROUP_KERNEL void select_rows(ARENA_PARAMETERS, global uchar *scratch, ulong wei
     for (uint i = get_local_id(0); i < width; i += GROUP_SIZE) squares += from[i] * from[i];
     float factor = inverse_rms(squares, width, norm, shared);
     for (uint i = get_local_id(0); i < width; i += GROUP_SIZE) {
-        ROW(out, width, output)[i] = norm.weight == ABSENT ? from[i] : from[i] * factor * vector_element(&cursor, norm.weight, i);
+        ROW(out, width, output)[i] = norm.weight == ABSENT ?
+            from[i] : from[i] * factor * vector_element(&cursor, norm.weight, i);
     }
 }

@@ -77,7 +77,9 @@ INLINE ints products_narrow(bytes codes, bytes inputs) {
 }
 
 INLINE ints products_wide(bytes codes, bytes inputs) { return widen(products_narrow(codes, inputs)); }
-INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) { return add_narrow(sums, products_narrow(codes, inputs)); }
+INLINE ints dot_narrow(ints sums, bytes codes, bytes inputs) {
+    return add_narrow(sums, products_narrow(codes, inputs));
+}
 INLINE ints dot_wide(ints sums, bytes codes, bytes inputs) { return sums + products_wide(codes, inputs); }
 
 INLINE floats sum_each(const floats v[LANES]) {
