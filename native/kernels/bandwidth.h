@@ -8,8 +8,8 @@ typedef struct { const uint8_t *data; size_t apart; } read_job;
 
 static void read_item(const void *job, int item) {
     const read_job *j = job;
-    const size_t start = (size_t)item * READ_BYTES, stop = start + READ_BYTES < j->apart ? start +
-        READ_BYTES : j->apart;
+    const size_t start = (size_t)item * READ_BYTES;
+    const size_t stop = start + READ_BYTES < j->apart ? start + READ_BYTES : j->apart;
     ints mixed = {0};
     for (size_t at = start; at < stop; at += 64)
         EACH(stream, READ_STREAMS) EACH(v, 64 / VECTOR_BYTES)

@@ -100,13 +100,13 @@ static void decode(decode_kernel kernel, const nx_linear *op, const nx_matrix *m
     // A short stretch moves back to be whole, and its extra rows are computed but not written.
     const int count = min(DECODE_PAIRS, matrix->rows), wanted[2] = {first, second};
     const int from[2] = {min(first, matrix->rows - count), min(second, matrix->rows - count)};
+    const ptrdiff_t apart = (from[1] - from[0]) * (ptrdiff_t)op->row_bytes;
     const float scale = matrix->scale ? load_float(matrix->scale) : 1;
     for (int token = 0; token < tokens; token += DECODE_TOKENS) {
         row_totals totals;
         const int in_pass = min(DECODE_TOKENS, tokens - token);
         if (count < DECODE_PAIRS) memset(totals, 0, sizeof totals);
-        kernel(in_pass, matrix->weights + from[0] * op->row_bytes, (from[1] - from[0]) * (ptrdiff_t)op->row_bytes,
-               count,
+        kernel(in_pass, matrix->weights + from[0] * op->row_bytes, apart, count,
                op->source.width, inputs + token * token_bytes, totals);
         for (int t = 0; t < in_pass; t++) for (int r = 0; r < 2; r++) {
             float sums[DECODE_PAIRS], *out = matrix->out.data + (token + t) * matrix->out.stride;

@@ -35,8 +35,8 @@ INLINE void unpack_panel(nx_type type, const uint8_t *weights, size_t row_bytes,
             transpose(square);
             EACH(i, LANES) {
                 // STRIDED planes go to their columns' own place, since neighbours share a scale best.
-                int group = groups_in(f, column) + i / 4, run = f.order == STRIDED ?
-                    run_of(f, group, k) : group * f.planes + k;
+                int group = groups_in(f, column) + i / 4;
+                int run = f.order == STRIDED ? run_of(f, group, k) : group * f.planes + k;
                 panel[run / f.planes * lines_per_group(f) + run % f.planes * 4 + i % 4][vector] = square[i];
             }
         }
