@@ -50,15 +50,19 @@ static void on_bus_error(int number, siginfo_t *fault, void *context) {
     raise(number);
 }
 
+static void note_earlier_action(void) { sigaction(SIGBUS, NULL, &earlier_action); }
+
+// Done for each mapping, because libraries such as LLVM put their own handler in when they first run.
 static void catch_bus_errors(void) {
-    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier_action);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, note_earlier_action);
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, NULL);
 }
 
 // A fault maps the cached pages around it too, up to 2 MiB, but never past its memory area. Advice that
 // differs splits areas, so marking all that is not paged in as MADV_RANDOM keeps it out of the resident set.
 nx_mapping *nx_map_file(int fd, size_t size) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, catch_bus_errors);
+    catch_bus_errors();
     uint8_t *data = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
     if (data == MAP_FAILED) return NULL;
     madvise(data, size, MADV_RANDOM);

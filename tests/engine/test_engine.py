@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -275,3 +276,11 @@ def test_a_listener_that_raises_ends_only_its_own_request(folder):
     with serve(folder, 64 * MIB) as engine:
         engine.submit(engine.catalog.find("a"), Request(PROMPT), lambda _: 1 / 0)
         assert len(Reply(engine, "a", PROMPT, max_tokens=3, **SEEDED).tokens()) == 3
+
+
+def test_a_library_that_takes_sigbus_over_does_not_keep_it(folder, tmp_path):
+    """LLVM does, when an OpenCL driver first compiles."""
+    with serve(folder, 64 * MIB) as engine:
+        Reply(engine, "a", PROMPT, max_tokens=1).tokens()
+    signal.signal(signal.SIGBUS, signal.SIG_DFL)
+    test_a_file_cut_short_under_the_kernels_is_survived(folder, tmp_path)
