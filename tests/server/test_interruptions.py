@@ -85,7 +85,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(client, folder):
     path = write_tiny_model(folder / "doomed.gguf", context=1 << 20)
     stream = endless_stream(client, "doomed")
     path.write_bytes(b"")
-    with pytest.raises(openai.APIError, match=r"Its file (changed|was cut short)"):
+    with pytest.raises(openai.APIError, match=r"(Its|The) file (changed|was cut short)"):
         list(stream)
     path.unlink()
 
