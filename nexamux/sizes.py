@@ -43,6 +43,14 @@ def parse_budget(text: str) -> int | Share:
     return ceil(number * _UNIT_BYTES[unit])
 
 
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return divide_up(count, size) * size
+
+
 def resolve_budget(budget: int | Share, free_bytes: int) -> int:
     return int(free_bytes * budget.fraction) if isinstance(budget, Share) else budget
 

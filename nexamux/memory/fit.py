@@ -4,12 +4,13 @@ from bisect import bisect_left
 
 from nexamux.backends.device import Costs, Device
 from nexamux.backends.program import KV_BLOCK_TOKENS, Program
+from nexamux.sizes import divide_up
 
 _KIB = 1024
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // KV_BLOCK_TOKENS)
+    return divide_up(tokens, KV_BLOCK_TOKENS)
 
 
 def working_bytes(costs: Costs, pinned_bytes: int = 0, pinned: bool = False) -> int:

@@ -8,11 +8,11 @@ import pyopencl as cl
 import pytest
 
 from nexamux.backends.device import Run, Step
-from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget, divide_up
+from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget
 from nexamux.backends.opencl.device import OpenCLDevice
 from nexamux.backends.opencl.discovery import find_devices
 from nexamux.models import load_model
-from nexamux.sizes import MIB
+from nexamux.sizes import MIB, divide_up
 from nexamux.weights.file import ModelFile
 from tests.backends.calls import CallCounter
 from tests.backends.programs import Part, loaded

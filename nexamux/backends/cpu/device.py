@@ -12,10 +12,11 @@ from nexamux.backends.cpu.binding import Binding
 from nexamux.backends.cpu.kernels import CData, ffi, kernels_for, lib
 from nexamux.backends.cpu.mapping import Mapping, extents
 from nexamux.backends.cpu.pool import Pool
-from nexamux.backends.cpu.scratch import MOST_BYTES, plan_scratch, round_up, stride
+from nexamux.backends.cpu.scratch import MOST_BYTES, plan_scratch, stride
 from nexamux.backends.device import Costs, Step
 from nexamux.backends.program import Buffer, Program
 from nexamux.errors import DeviceError, ModelError
+from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
 
 

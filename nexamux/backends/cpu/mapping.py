@@ -6,9 +6,9 @@ from mmap import PAGESIZE
 
 from nexamux.backends.cpu.kernels import ffi, lib
 from nexamux.backends.cpu.pool import Pool
-from nexamux.backends.cpu.scratch import round_up
 from nexamux.backends.program import Program, Unit
 from nexamux.errors import ModelError
+from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
 
 

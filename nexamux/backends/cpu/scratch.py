@@ -5,6 +5,7 @@ from mmap import PAGESIZE
 
 from nexamux.backends.cpu.kernels import CData, lib, native_type
 from nexamux.backends.program import Attention, Buffer, Linear, Program
+from nexamux.sizes import round_up
 
 # (tokens, outputs) of a step, largest first. Past 270 tokens, prefill gains nothing. Token counts
 # are multiples of the kernels' tiles.
@@ -22,10 +23,6 @@ class Scratch:
     buffers: dict[Buffer, int]
     workspace: int
     size: int
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def stride(buffer: Buffer) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from nexamux.sizes import MIB
+from nexamux.sizes import MIB, divide_up
 
 ARENA_BUFFERS = 8
 UPLOAD_SLOTS = 2
@@ -14,14 +14,6 @@ _GRAIN_BYTES = 32 << 10
 _SMALLEST_PAGE_BYTES = 4 << 10
 _LARGEST_PAGE_BYTES = 256 << 10
 _LARGEST_SLOT_BYTES = 16 * MIB
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, size: int) -> int:
-    return divide_up(count, size) * size
 
 
 @dataclass(frozen=True, slots=True)

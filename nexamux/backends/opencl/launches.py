@@ -8,11 +8,12 @@ from enum import Enum, auto
 import pyopencl as cl
 
 from nexamux.backends.device import Step
-from nexamux.backends.opencl.budget import ARENA_BUFFERS, divide_up
+from nexamux.backends.opencl.budget import ARENA_BUFFERS
 from nexamux.backends.opencl.kernels import PREFILL_TOKENS, Kernels
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
 from nexamux.backends.program import Attention, Buffer, Linear, Norm, Projection, Select
+from nexamux.sizes import divide_up
 from nexamux.weights.tensor import Tensor, TensorType
 
 _ABSENT = 2**64 - 1

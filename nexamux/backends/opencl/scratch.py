@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from nexamux.backends.device import Step
 from nexamux.backends.opencl.arena import Pages
-from nexamux.backends.opencl.budget import Budget, divide_up, round_up
+from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.tiles import blocks_of
 from nexamux.backends.program import KV_BLOCK_TOKENS, Linear, Program
+from nexamux.sizes import divide_up, round_up
 
 MOST_TOKENS = 512
 MOST_OUTPUTS = 64

@@ -14,8 +14,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from nexamux.backends.opencl.arena import Arena, touched_buffer
-from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget, round_up
+from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget
 from nexamux.backends.opencl.kernels import Kernels
+from nexamux.sizes import round_up
 
 
 class Move(NamedTuple):

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.opencl.arena import Pages
-from nexamux.backends.opencl.budget import round_up
 from nexamux.backends.opencl.slots import Move, Slot, Slots
+from nexamux.sizes import round_up
 
 _STRETCH = struct.Struct("<4I")  # as in place.cl
 _PIECE_BYTES = 16

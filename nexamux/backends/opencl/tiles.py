@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from nexamux.backends.activations import group_columns
-from nexamux.backends.opencl.budget import divide_up, round_up
 from nexamux.backends.program import Linear, Unit
+from nexamux.sizes import divide_up, round_up
 from nexamux.weights.tensor import Tensor, TensorType
 
 TILE_ROWS = 16

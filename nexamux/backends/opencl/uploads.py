@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.opencl.arena import Pages
-from nexamux.backends.opencl.budget import Budget, round_up
+from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.slots import Move, Slots
 from nexamux.backends.opencl.tiles import Tiled, UnitLayout, blocks_of
 from nexamux.errors import ModelError
+from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
 
 _PLACEMENT = struct.Struct("<Q9I4x")  # as in place.cl
