@@ -9,19 +9,8 @@ from nexamux.backends import linux
 from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.device import Device, Run, Step
-from nexamux.backends.program import (
-    KV_BLOCK_TOKENS,
-    Attention,
-    Buffer,
-    Linear,
-    Norm,
-    Program,
-    Projection,
-    Rope,
-    Select,
-    Source,
-    Unit,
-)
+from nexamux.backends.ops import Attention, Buffer, Cache, Linear, Norm, Projection, Rope, Select, Source
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Unit
 from nexamux.backends.trials import identity_of, keep_outcome, outcome_path, random_weights, resident
 from nexamux.errors import DeviceError
 from nexamux.sizes import MIB, divide_up
@@ -88,14 +77,14 @@ def _program(file: ModelFile) -> Program:
     def linear(source: Source, *names: str) -> Linear:
         return Linear(source, tuple(Projection(file.tensors[name], out[name]) for name in names))
 
+    rope = Rope(1e4 ** -np.linspace(0, 1, _HEAD // 2), interleaved=False)
     layer = (
         linear(Source(hidden, norm=norm("first")), "q", "k", "v"),
-        Attention(out["q"], out["k"], out["v"], mixed, 0),
+        Attention(out["q"], out["k"], out["v"], mixed, Cache(0, 1, _HEAD), rope),
         linear(Source(mixed), "attended"),
         linear(Source(out["attended"], norm=norm("second")), "gate", "up"),
         linear(Source(out["up"], out["gate"]), "down"),
         Select(out["down"], norm("last"), final),
     )
     head = Linear(Source(final), (Projection(file.tensors["output"], logits),))
-    rope = Rope(1e4 ** -np.linspace(0, 1, _HEAD // 2), interleaved=False)
-    return Program((Unit("layer", layer), Unit("output", (head,))), 1, hidden, logits, _HEAD, 1, rope)
+    return Program((Unit("layer", layer), Unit("output", (head,))), 1, hidden, logits)

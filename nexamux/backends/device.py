@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nexamux.backends.program import Program
+from nexamux.backends.program import Program, Store
 from nexamux.weights.file import ModelFile
 
 
@@ -20,16 +20,23 @@ from nexamux.weights.file import ModelFile
 class Costs:
     """What a model is charged on a device, and the largest step that its scratch holds."""
 
-    unit_bytes: tuple[int, ...]
-    kv_block_bytes: int  # its layers' bytes, plus either the same for any range or less than a page
+    unit_bytes: tuple[int, ...]  # of `Program.units`
+    kv_block_bytes: int
     scratch_bytes: int  # everything else the device allocates while this model runs
     step_tokens: int
     step_outputs: int  # bounds a step's rows of logits, its runs and its generated tokens
+    window_block_bytes: int = 0
+    state_bytes: int = 0
+    expert_bytes: tuple[int, ...] = ()  # of one expert, for each layer; empty if no layer has any
+
+    def block_bytes(self, store: Store) -> int:
+        """0 if the program's is. Else that, plus either the same for any range or less than a page."""
+        return (self.kv_block_bytes, self.window_block_bytes, self.state_bytes)[store]
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. Its blocks of a store that the program doesn't use are ignored."""
 
     position: int  # of the first
     count: int
@@ -37,6 +44,10 @@ class Run:
     generated: bool  # these take the decode kernels, and prompt tokens the prefill kernels
     outputs: int  # logits are wanted for this many of the last tokens
     candidates: int = 0  # if not 0, all but this many of a row's largest logits may come back as -inf
+    # Numbered as `kv_blocks` are. Those wholly before position - program.window + 1 may be any integer.
+    window_blocks: Sequence[int] = ()
+    state: int = 0  # the block to start from; at position 0 it is ignored, and the state is zeros
+    next_state: int = 0  # is written whole. Unless it is `state`, that is only read, and runs may share it
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,18 +78,19 @@ class Runner(Protocol):
     failed, after which `evict`, `free_kv_block` and `close` still work.
     """
 
-    def page_in(self, unit: int) -> None: ...
+    def page_in(self, unit: int) -> None:
+        """One of `Program.units`, or of its `expert_units`."""
 
     def evict(self, unit: int) -> None:
         """May come straight after `run`: work already asked for still sees the unit."""
 
-    def new_kv_block(self) -> int:
-        """A handle to KV_BLOCK_TOKENS tokens of every layer."""
+    def new_kv_block(self, store: Store = Store.KV) -> int:
+        """A handle, unique among all stores. Never asked of a store whose blocks have no bytes."""
 
     def free_kv_block(self, block: int) -> None: ...
 
     def spill_kv_block(self, block: int) -> object:
-        """Frees the block, and returns its contents in host memory, no larger than `kv_block_bytes`."""
+        """Frees the block, and returns its contents in host memory, no larger than its charge."""
 
     def restore_kv_block(self, spilled: object) -> int:
         """A new block with what any runner of this program spilled, which is then used no more."""
@@ -86,7 +98,20 @@ class Runner(Protocol):
     def begin(self, step: Step) -> None: ...
 
     def run(self, first_unit: int, stop_unit: int) -> None:
-        """Run resident units, in order. A step with no outputs stops after the layers."""
+        """Run resident units, in order, with all their experts resident too. A step with no outputs stops
+        after the layers."""
+
+    def route(self, layer: int) -> NDArray[np.int32]:
+        """In place of `run`, for a layer that lacks some experts: runs it up to its Experts op, and waits.
+
+        Returns how many rows chose each expert. The layer's own unit stays resident until `mix`.
+        """
+
+    def run_experts(self, layer: int, experts: Sequence[int]) -> None:
+        """Resident ones, numbered from 0. Each that was chosen is run once, in any order and grouping."""
+
+    def mix(self, layer: int) -> None:
+        """Sums the experts' results, and runs the rest of the layer."""
 
     def finish(self) -> NDArray[np.float32]:
         """Wait for the step. Its logits, (outputs, vocabulary), are valid until the device's next call.

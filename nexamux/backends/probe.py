@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from nexamux.backends.device import Device, Run, Runner, Step
-from nexamux.backends.program import KV_BLOCK_TOKENS, Buffer, Linear, Program, Projection, Rope, Source, Unit
+from nexamux.backends.ops import Buffer, Linear, Projection, Source
+from nexamux.backends.program import Program, Unit
 from nexamux.backends.stager import Stager
 from nexamux.backends.trials import (
     MATRIX_TYPE,
@@ -20,7 +21,7 @@ from nexamux.backends.trials import (
     resident,
 )
 from nexamux.errors import DeviceError
-from nexamux.sizes import MIB, divide_up
+from nexamux.sizes import MIB
 from nexamux.weights.file import ModelFile
 
 _OPS_A_LAYER = 5
@@ -134,9 +135,8 @@ def _trial(device: Device, layers: int, side: int) -> Iterator[_Trial]:
     with random_weights({str(index): (side, side) for index in range(layers * _OPS_A_LAYER)}) as file:
         program = _program(file, layers, side)
         tokens = device.costs(program, device.budget_bytes).step_tokens
-        # No op here uses KV, so one block stands for all.
-        with resident(device, program, file, 1) as (runner, blocks):
-            yield _Trial(runner, side, tokens, blocks * divide_up(tokens, KV_BLOCK_TOKENS))
+        with resident(device, program, file, 0) as (runner, blocks):
+            yield _Trial(runner, side, tokens, blocks)
 
 
 def _program(file: ModelFile, layers: int, side: int) -> Program:
@@ -146,4 +146,4 @@ def _program(file: ModelFile, layers: int, side: int) -> Program:
         Unit(f"layer {i}", tuple(ops[i * _OPS_A_LAYER : (i + 1) * _OPS_A_LAYER])) for i in range(layers)
     )
     logits = Buffer("logits", 16, per_output=True)
-    return Program(units, layers, hidden, logits, 16, 1, Rope(np.ones(8), interleaved=False))
+    return Program(units, layers, hidden, logits)

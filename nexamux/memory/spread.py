@@ -139,7 +139,7 @@ class Spread:
             costs = self._costs[device]
             longest = longest_run(program, costs)
             offers.append(
-                Offer(device, budget, costs, program.layers, program.kv_layer_bytes, speed, longest)
+                Offer(device, budget, costs, program.layers, program.layer_bytes[0][0], speed, longest)
             )
         return tuple(offers)
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nexamux.backends.program import Program, Rope
+from nexamux.backends.ops import Rope
+from nexamux.backends.program import Program
 from nexamux.errors import ModelError
 from nexamux.models import bert, bitnet, llama, qwen
 from nexamux.models.config import read_config

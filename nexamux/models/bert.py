@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from nexamux.backends.program import Activation, Buffer, Source
+from nexamux.backends.ops import Activation, Buffer, Source
 from nexamux.models.recorder import Architecture, Recorder
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from nexamux.backends.program import Activation, Buffer
+from nexamux.backends.ops import Activation, Buffer
 from nexamux.models import llama
 from nexamux.models.recorder import Architecture, Recorder
 

@@ -1,6 +1,6 @@
 """Llama, and the pieces of it that other architectures keep."""
 
-from nexamux.backends.program import Activation, Buffer, Source
+from nexamux.backends.ops import Activation, Buffer, Source
 from nexamux.models.recorder import Architecture, Recorder
 
 

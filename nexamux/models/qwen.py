@@ -1,6 +1,6 @@
 """Qwen2 is Llama with biases and NeoX's RoPE pairs. Qwen3 norms each query and key head instead."""
 
-from nexamux.backends.program import Buffer
+from nexamux.backends.ops import Buffer
 from nexamux.models import llama
 from nexamux.models.recorder import Architecture, Recorder
 

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from nexamux.backends.program import (
+from nexamux.backends.ops import (
     Activation,
     Attention,
     Buffer,
+    Cache,
     LayerNorm,
     Linear,
     Norm,
     Op,
-    Program,
     Projection,
     Rope,
     Select,
     Source,
-    Unit,
 )
+from nexamux.backends.program import Program, Unit
 from nexamux.errors import ModelError
 from nexamux.models.config import Config
 from nexamux.weights.tensor import Tensor, TensorType
@@ -84,9 +84,12 @@ class Recorder:
 
     def attention(self, q: Buffer, k: Buffer, v: Buffer, head_norms: tuple[str, str] | None = None) -> Buffer:
         """RoPE, then attention. `head_norms` name the RMS norms of each q and k head before it."""
-        norms = [self._norm(self._in_layer(name), self.config.head_size) for name in head_norms or ()]
+        norms: list[Norm] | list[None] = [
+            self._norm(self._in_layer(name), self.config.head_size) for name in head_norms or ()
+        ] or [None] * 2
+        cache = Cache(self._layer, self.config.kv_heads, self.config.head_size)
         out = Buffer("attention", q.width)
-        self._ops.append(Attention(q, k, v, out, self._layer, *norms))
+        self._ops.append(Attention(q, k, v, out, cache, self._rope, norms[0], norms[1]))
         # Past the last attention no token is seen by another, so only those with outputs go on.
         return self._select(out) if self._layer == self.config.layers - 1 and not self.config.encoder else out
 
@@ -103,7 +106,7 @@ class Recorder:
 
     def record(self, layer: Layer, embedding: Tensor, rope: Rope, generates: bool) -> Program:
         """Unless it `generates`, it ends at the last norm, and leaves any output matrix out."""
-        config = self.config
+        config, self._rope = self.config, rope
         hidden = Buffer("hidden", config.hidden)
         final = Buffer("final", config.hidden, per_output=True)
         logits = Buffer("logits", embedding.rows, per_output=True)
@@ -125,7 +128,7 @@ class Recorder:
 
     def record_encoder(self, layer: Layer, rope: Rope) -> Program:
         """Its result is the hidden row of every token."""
-        hidden = Buffer("hidden", self.config.hidden)
+        hidden, self._rope = Buffer("hidden", self.config.hidden), rope
         units: list[Unit] = []
         for index in range(self.config.layers):
             self._layer = index
@@ -138,7 +141,7 @@ class Recorder:
         if self._unused:
             raise ModelError(f"Its architecture has no use for the tensor {next(iter(self._unused))!r}.")
         config = self.config
-        return Program(tuple(units), config.layers, hidden, result, config.head_size, config.kv_heads, rope)
+        return Program(tuple(units), config.layers, hidden, result)
 
     def _layer_norm(self, x: Buffer, name: str) -> LayerNorm:
         return LayerNorm(x, self._norm(name, x.width), self._take(f"{name}.bias", x.width))

@@ -4,7 +4,7 @@ from math import ceil, floor, isfinite, log, pi
 
 import numpy as np
 
-from nexamux.backends.program import Rope
+from nexamux.backends.ops import Rope
 from nexamux.errors import ModelError
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import Tensor

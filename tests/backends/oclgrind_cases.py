@@ -18,17 +18,8 @@ from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.opencl.device import OpenCLDevice
 from nexamux.backends.opencl.discovery import find_devices
 from nexamux.backends.opencl.geometry import GENERATED_TILE, chunk_columns
-from nexamux.backends.program import (
-    KV_BLOCK_TOKENS,
-    Buffer,
-    KVType,
-    LayerNorm,
-    Linear,
-    Norm,
-    Projection,
-    Source,
-    Unit,
-)
+from nexamux.backends.ops import Buffer, LayerNorm, Linear, Norm, Projection, Source
+from nexamux.backends.program import KV_BLOCK_TOKENS, KVType, Unit
 from nexamux.models import load_model
 from nexamux.sizes import MIB
 from nexamux.weights.file import ModelFile

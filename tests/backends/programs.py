@@ -7,17 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from nexamux.backends.device import Run, Step
-from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Rope, Unit
-
-_SOME_ROPE = Rope(np.ones(8), interleaved=False)
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Unit
 
 
-def program_of(ops, hidden, logits, output_ops=(), head_size=16, kv_heads=1, rope=_SOME_ROPE, layers=1):
-    """The last layer holds `ops`. Any before it are empty, but have their part of each KV block."""
+def program_of(ops, hidden, logits, output_ops=(), layers=1):
+    """The last layer holds `ops`. Any before it are empty."""
     units = [Unit(f"layer {i}", tuple(ops) if i == layers - 1 else ()) for i in range(layers)]
     if output_ops:
         units.append(Unit("output", tuple(output_ops)))
-    return Program(tuple(units), layers, hidden, logits, head_size, kv_heads, rope)
+    return Program(tuple(units), layers, hidden, logits)
 
 
 @dataclass
@@ -94,7 +92,7 @@ class Loaded:
         position, count = self._lengths[part.sequence], len(part.hidden)
         self._lengths[part.sequence] += count
         blocks = self._blocks[part.sequence]
-        while len(blocks) * KV_BLOCK_TOKENS < position + count:
+        while self.costs.kv_block_bytes and len(blocks) * KV_BLOCK_TOKENS < position + count:
             blocks.append(self.runner.new_kv_block())
         outputs = count if part.outputs is None else part.outputs
         return Run(position, count, blocks, part.generated, outputs, part.candidates)

@@ -17,12 +17,11 @@ import pytest
 
 from benchmarks.noise import random_matrix_bytes
 from nexamux.backends.activations import SPAN, group_columns
-from nexamux.backends.program import (
-    KV_GROUP_VALUES,
+from nexamux.backends.ops import (
     Activation,
     Attention,
     Buffer,
-    KVType,
+    Cache,
     LayerNorm,
     Linear,
     Norm,
@@ -31,6 +30,7 @@ from nexamux.backends.program import (
     Select,
     Source,
 )
+from nexamux.backends.program import KV_GROUP_VALUES, KVType
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
 from tests.backends.programs import Part, loaded, program_of
@@ -515,11 +515,11 @@ class AttentionCase:
         # A second op fills the other layer's KV with something else, which must not be seen.
         ops = [
             split,
-            Attention(q, k, v, out, 0, *norms),
+            Attention(q, k, v, out, Cache(0, heads.kv_heads, heads.size), self.rope, *norms),
             split,
-            Attention(q, v, k, Buffer("other", q.width), 1),
+            Attention(q, v, k, Buffer("other", q.width), Cache(1, heads.kv_heads, heads.size), self.rope),
         ]
-        program = program_of(ops, hidden, out, (), heads.size, heads.kv_heads, self.rope, layers=2)
+        program = program_of(ops, hidden, out, layers=2)
         self.program = replace(program, kv_type=kv_type)
 
     def stored(self, x):

@@ -7,7 +7,7 @@ import pytest
 
 from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.program import Rope
+from nexamux.backends.ops import Rope
 from nexamux.memory.fit import tokens_that_fit
 from nexamux.models import ARCHITECTURES
 from nexamux.models.config import Config
@@ -80,7 +80,7 @@ def test_little_is_wasted(budget_bytes):
     costs = Plan(LIFT, budget_bytes).costs
     weights = sum(tensor.nbytes for unit in LIFT.units for tensor in unit.tensors())
     assert weights <= sum(costs.unit_bytes) <= 1.02 * weights
-    assert costs.kv_block_bytes <= 1.1 * LIFT.layers * LIFT.kv_layer_bytes
+    assert costs.kv_block_bytes <= 1.1 * LIFT.block_bytes(0)
     assert costs.scratch_bytes <= budget_bytes / 8
 
 

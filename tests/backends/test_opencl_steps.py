@@ -10,7 +10,7 @@ import pytest
 from nexamux.backends.opencl import kernels
 from nexamux.backends.opencl.candidates import MOST_CANDIDATES
 from nexamux.backends.opencl.device import OpenCLDevice
-from nexamux.backends.program import Buffer, Select
+from nexamux.backends.ops import Buffer, Select
 from nexamux.errors import DeviceError
 from nexamux.sizes import MIB
 from tests.backends.calls import CallCounter

@@ -23,6 +23,7 @@ class StrictProgram:
         self.units = [unit] * len(costs.unit_bytes)
         self.layers = len(self.units) - is_last
         self.kv_layer_bytes = costs.kv_block_bytes // self.layers
+        self.layer_bytes = [(self.kv_layer_bytes, 0, 0)] * self.layers
 
     def cut(self, first, stop):
         is_last = stop == self.layers

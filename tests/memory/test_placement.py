@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.program import KV_BLOCK_TOKENS, Rope
+from nexamux.backends.ops import Rope
+from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.backends.select import open_device
 from nexamux.engine.placer import planned_context
 from nexamux.memory.fit import tokens_that_fit
@@ -58,7 +59,7 @@ def cpu_costs():
 
 def offers(*devices):
     return tuple(
-        Offer(at, int(gib * GIB), costs(EIGHT_B, int(gib * GIB)), LAYERS, EIGHT_B.kv_layer_bytes, rate)
+        Offer(at, int(gib * GIB), costs(EIGHT_B, int(gib * GIB)), LAYERS, EIGHT_B.layer_bytes[0][0], rate)
         for at, (costs, gib, rate) in enumerate(devices)
     )
 
@@ -83,7 +84,7 @@ def test_the_8b_shape_holds_24000_tokens_with_a_card_of_three_and_a_half_gib(cpu
     assert len(sequence.tokens) == 24_003
     assert [device for device, *_ in model.ranges] == [0, 1]
     for part in model.parts:
-        assert part.kv_bytes >= 24_000 // KV_BLOCK_TOKENS * part.program.layers * EIGHT_B.kv_layer_bytes
+        assert part.kv_bytes >= 24_000 // KV_BLOCK_TOKENS * part.program.layers * EIGHT_B.layer_bytes[0][0]
 
 
 def test_a_model_that_fits_the_preferred_device_stays_there_whatever_the_speeds(cpu_costs):

@@ -43,7 +43,7 @@ def test_every_type_runs_a_whole_model(device, tmp_path, weights):
 
 def test_yarn_ramps_between_the_pairs_that_bonsai_does(tmp_path):
     path = write_tiny_model(tmp_path / "m.gguf", "qwen3", head_size=128, rope_base=1e6, yarn=(4.0, 8192))
-    rope = load_model(ModelFile(path)).program.rope
+    rope = next(iter(load_model(ModelFile(path)).program.first_pairs))
     ratio = rope.frequencies / 1e6 ** (-np.arange(64) / 64)
     assert np.allclose(ratio[:18], 1) and np.allclose(ratio[34:], 0.25)
     assert ((ratio[18:34] < 0.99) & (ratio[18:34] > 0.26)).all()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nexamux.backends.cpu.kernels import lib
-from nexamux.backends.program import Attention, Buffer, Linear, Projection, Source
+from nexamux.backends.ops import Attention, Buffer, Cache, Linear, Projection, Rope, Source
 from nexamux.backends.select import open_device
 from nexamux.weights.file import ModelFile
 from tests.backends.programs import loaded, program_of
@@ -17,8 +17,10 @@ from tests.model_files import write_tensors
 X, OUT = Buffer("x", 16), Buffer("out", 16)
 
 
-def run(device, file, op):
-    with loaded(device, program_of([op], X, OUT), file) as model:
+def run(device, file, op, offsets=()):
+    program = program_of([op], X, OUT)
+    program.offsets.update(offsets)
+    with loaded(device, program, file) as model:
         model.results(np.ones((1, 16)), generated=True)
 
 
@@ -36,7 +38,8 @@ def reading_past_a_tensor(device, file):
 
 
 def writing_past_a_kv_block(device, file):
-    run(device, file, Attention(X, X, X, OUT, kv_layer=1))
+    cache, rope = Cache(0, 1, 16), Rope(np.ones(8), interleaved=False)
+    run(device, file, Attention(X, X, X, OUT, cache, rope), {cache: 2048})
 
 
 def overflowing_an_int(device, file):

@@ -38,7 +38,7 @@ class GuardedRunner(device.CPURunner):
                 unpoison(self.weights[0] + tensor.offset, tensor.nbytes)
 
     def new_kv_block(self):
-        used = self._program.layers * self._program.kv_layer_bytes
+        used = self._program.block_bytes(0)
         memory = linux.anonymous_memory(2 * used + PAGESIZE)
         poison(address(memory) + used, len(memory) - used)
         return self.restore_kv_block(memory)

@@ -6,18 +6,8 @@ from typing import Any
 
 from nexamux.backends.cpu.kernels import CData, ffi, lib, native_type
 from nexamux.backends.cpu.scratch import Scratch, stride
-from nexamux.backends.program import (
-    Attention,
-    Buffer,
-    LayerNorm,
-    Linear,
-    Norm,
-    Op,
-    Program,
-    Projection,
-    Select,
-    Source,
-)
+from nexamux.backends.ops import Attention, Buffer, LayerNorm, Linear, Norm, Op, Projection, Select, Source
+from nexamux.backends.program import Program
 from nexamux.weights.tensor import Tensor
 
 Fields = dict[str, Any]
@@ -81,14 +71,14 @@ class Binding:
             **{name: self._buffer(getattr(op, name)) for name in ("q", "k", "v", "out")},
             "q_norm": self._norm(op.q_norm),
             "k_norm": self._norm(op.k_norm),
-            "heads": op.q.width // program.head_size,
-            "kv_heads": program.kv_heads,
-            "head_size": program.head_size,
-            "rope_pairs": len(program.rope.frequencies),
-            "rope_interleaved": program.rope.interleaved,
+            "heads": op.heads,
+            "kv_heads": op.cache.heads,
+            "head_size": op.cache.head_size,
+            "rope_pairs": len(op.rope.frequencies),
+            "rope_interleaved": op.rope.interleaved,
             "causal": not program.encoder_context,
             "kv_type": getattr(lib, f"NX_KV_{program.kv_type.upper()}"),
-            "kv_offset": op.kv_layer * program.kv_layer_bytes,
+            "kv_offset": program.offsets[op.cache],
         }
 
     def _source(self, source: Source) -> Fields:

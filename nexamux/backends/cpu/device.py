@@ -14,7 +14,8 @@ from nexamux.backends.cpu.mapping import Mapping, extents
 from nexamux.backends.cpu.pool import Pool
 from nexamux.backends.cpu.scratch import MOST_BYTES, plan_scratch, stride
 from nexamux.backends.device import Costs, Step
-from nexamux.backends.program import Buffer, Program
+from nexamux.backends.ops import Buffer
+from nexamux.backends.program import Program, Store
 from nexamux.errors import DeviceError, ModelError
 from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
@@ -60,7 +61,7 @@ class CPUDevice:
 
 
 def _kv_block_bytes(program: Program) -> int:
-    return round_up(program.layers * program.kv_layer_bytes, PAGESIZE)
+    return round_up(program.block_bytes(Store.KV), PAGESIZE)
 
 
 class CPURunner:
@@ -90,7 +91,7 @@ class CPURunner:
     def evict(self, unit: int) -> None:
         self._mapping.evict(unit)
 
-    def new_kv_block(self) -> int:
+    def new_kv_block(self, store: Store = Store.KV) -> int:
         try:
             memory = linux.anonymous_memory(_kv_block_bytes(self._program), populate=True)
         except OSError as error:
@@ -128,7 +129,7 @@ class CPURunner:
         native.runs, native.output_rows, native.rope = arrays = (
             ffi.new("nx_run[]", runs),
             ffi.new("int32_t[]", output_rows),
-            ffi.from_buffer("float[]", self._program.rope.table(step.positions)),
+            ffi.from_buffer("float[]", self._program.rope_table(step.positions)),
         )
         self._step_arrays = [*tables, *arrays]
         self._hidden[:tokens] = step.hidden
@@ -139,6 +140,15 @@ class CPURunner:
         lib.nx_run_ops(
             device.kernels, device.pool.handle, self._step, self._binding.ops + first, stop - first
         )
+
+    def route(self, layer: int) -> NDArray[np.int32]:
+        raise NotImplementedError
+
+    def run_experts(self, layer: int, experts: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def mix(self, layer: int) -> None:
+        raise NotImplementedError
 
     def finish(self) -> NDArray[np.float32]:
         if self._mapping.faulted:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from mmap import PAGESIZE
 
 from nexamux.backends.cpu.kernels import CData, lib, native_type
-from nexamux.backends.program import Attention, Buffer, Linear, Program
+from nexamux.backends.ops import Attention, Buffer, Linear
+from nexamux.backends.program import Program
 from nexamux.sizes import round_up
 
 # (tokens, outputs) of a step, largest first. Past 270 tokens, prefill gains nothing. Token counts
@@ -45,7 +46,9 @@ def plan_scratch(kernels: CData, program: Program, budget_bytes: int) -> Scratch
     matrices = {
         (p.matrix.type, p.matrix.columns) for op in ops if isinstance(op, Linear) for p in op.projections
     }
-    heads = max((op.q.width // program.head_size for op in ops if isinstance(op, Attention)), default=0)
+    part_floats = max(
+        (op.heads * (op.cache.head_size + 2) for op in ops if isinstance(op, Attention)), default=0
+    )
     sizes = _step_sizes(program)
     for tokens, outputs in sizes:
         buffers, end = {}, 0
@@ -53,7 +56,7 @@ def plan_scratch(kernels: CData, program: Program, budget_bytes: int) -> Scratch
             buffers[buffer] = end
             end += 4 * stride(buffer) * (outputs if buffer.per_output else tokens)
         # The workspace holds a matrix's quantized input, or attention's partial results.
-        partials = 4 * outputs * heads * lib.NX_MOST_CONTEXT_PARTS * (program.head_size + 2)
+        partials = 4 * outputs * lib.NX_MOST_CONTEXT_PARTS * part_floats
         inputs = [
             lib.nx_input_bytes(kernels, native_type(t), width, tokens, outputs) for t, width in matrices
         ]

@@ -7,7 +7,8 @@ import pyopencl as cl
 
 from nexamux.backends.opencl.binder import NORM, Binder, Counts, Grid, Launch
 from nexamux.backends.opencl.geometry import GENERATED_TILE, PROMPT_TILE, most_parts
-from nexamux.backends.program import KV_BLOCK_TOKENS, Attention
+from nexamux.backends.ops import Attention
+from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.sizes import divide_up, round_up
 
 _ATTENTION = struct.Struct(f"<5Q{NORM.size}s{NORM.size}sQ10I")
@@ -16,7 +17,8 @@ _ITEMS_A_QUAD = 16  # gives each work-item of `attend_prompt` one task a phase, 
 
 def attention_launches(binder: Binder, op: Attention) -> Iterator[Launch]:
     kernels, plan, program = binder.kernels, binder.plan, binder.plan.program
-    head_size, kv_heads, parts = program.head_size, program.kv_heads, most_parts(op.q.width)
+    head_size, kv_heads, parts = op.cache.head_size, op.cache.heads, most_parts(op.q.width)
+    part = program.part_bytes(op.cache)
     sharing = op.q.width // head_size // kv_heads
 
     def launch(name: str, size: int, grid: Grid, quads: int = 0, quad_bytes: int = 0) -> Launch:
@@ -26,8 +28,8 @@ def attention_launches(binder: Binder, op: Attention) -> Iterator[Launch]:
             binder.norm(op.q_norm),
             binder.norm(op.k_norm),
             plan.kv_block_pages * plan.budget.page_bytes,
-            *(op.kv_layer, program.layers, kv_heads, head_size),
-            *(sharing, len(program.rope.frequencies), program.rope.interleaved, parts, quads),
+            *(program.offsets[op.cache] // part, plan.kv_bytes // part, kv_heads, head_size),
+            *(sharing, len(op.rope.frequencies), op.rope.interleaved, parts, quads),
             not program.encoder_context,
         )
         room = [cl.LocalMemory(quads * quad_bytes)] if quads else []

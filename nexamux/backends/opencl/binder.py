@@ -12,7 +12,7 @@ from nexamux.backends.opencl.budget import ARENA_BUFFERS
 from nexamux.backends.opencl.geometry import GENERATED_TILE
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.program import Buffer, Norm
+from nexamux.backends.ops import Buffer, Norm
 from nexamux.sizes import divide_up
 from nexamux.weights.tensor import Tensor
 

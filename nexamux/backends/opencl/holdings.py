@@ -16,6 +16,7 @@ from nexamux.backends.opencl.parcels import Parcel, parcels_of
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.shared import Shared
 from nexamux.backends.opencl.spills import restore, spill
+from nexamux.backends.program import Store
 from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
 
@@ -76,7 +77,7 @@ class Holdings:
             # At once, unless the disk or the device is stuck.
             job.add_done_callback(lambda _: device.unpin(job.result() if _succeeded(job) else []))
 
-    def new_kv_block(self) -> int:
+    def new_kv_block(self, store: Store = Store.KV) -> int:
         with device_errors("allocate KV"):
             return self._kv_handle(self._shared.arena.take(self._plan.kv_block_pages))
 

@@ -14,15 +14,8 @@ import pyopencl as cl
 from nexamux.backends.activations import SPAN
 from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.program import (
-    KV_BLOCK_TOKENS,
-    KV_GROUP_VALUES,
-    Activation,
-    Attention,
-    KVType,
-    Linear,
-    Program,
-)
+from nexamux.backends.ops import Activation, Attention, Linear
+from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, KVType, Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
 from nexamux.weights.tensor import TensorType

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nexamux.backends.opencl.attention_launches import attention_launches
 from nexamux.backends.opencl.binder import UINT, ULONG, Binder, Launch
 from nexamux.backends.opencl.linear_launches import linear_launches
-from nexamux.backends.program import Attention, LayerNorm, Linear, Select
+from nexamux.backends.ops import Attention, LayerNorm, Linear, Select
 from nexamux.sizes import divide_up
 
 _SELECTED_AN_ITEM = 4

@@ -20,7 +20,8 @@ from nexamux.backends.opencl.geometry import (
 )
 from nexamux.backends.opencl.scratch import carry_of
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.program import Activation, Linear, Op, Program, Projection, Source
+from nexamux.backends.ops import Activation, Linear, Op, Projection, Source
+from nexamux.backends.program import Program
 from nexamux.sizes import divide_up, round_up
 from nexamux.weights.tensor import TensorType
 

@@ -7,7 +7,7 @@ from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.parcels import rows_that_fit
 from nexamux.backends.opencl.scratch import ScratchLayout
 from nexamux.backends.opencl.tiles import UnitLayout
-from nexamux.backends.program import Program
+from nexamux.backends.program import Program, Store
 from nexamux.weights.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ class Plan:
         # Unit u has the pages from first_pages[u] to first_pages[u + 1] of the weights' address space.
         self.first_pages = [0, *accumulate(budget.pages_for(unit.nbytes) for unit in self.units)]
         self.scratch = ScratchLayout(program, budget, self.first_pages[-1])
-        self.kv_bytes = program.layers * program.kv_layer_bytes
+        self.kv_bytes = program.block_bytes(Store.KV)
         self.kv_block_pages = budget.pages_for(self.kv_bytes)
 
         self.runnable = self.scratch.step_tokens > 0 and all(

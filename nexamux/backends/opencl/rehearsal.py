@@ -10,17 +10,8 @@ from nexamux.backends.device import Run, Step
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.runner import OpenCLRunner
 from nexamux.backends.opencl.shared import Shared
-from nexamux.backends.program import (
-    KV_BLOCK_TOKENS,
-    Attention,
-    Buffer,
-    Linear,
-    Program,
-    Projection,
-    Rope,
-    Source,
-    Unit,
-)
+from nexamux.backends.ops import Attention, Buffer, Cache, Linear, Projection, Rope, Source
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Unit
 from nexamux.sizes import divide_up
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import Tensor, TensorType
@@ -43,18 +34,20 @@ def matrices(shapes: Sequence[tuple[int, int]]) -> Program:
     for index, (rows, columns) in enumerate(shapes):
         matrix = Tensor(str(index), TensorType.TQ2_0, (rows, columns), 0)
         ops.append(Linear(Source(Buffer("in", columns)), (Projection(matrix, Buffer("out", rows)),)))
-    return _program(Unit("matrices", tuple(ops)), ops[0].source.value, kv_heads=1)
+    return _program(Unit("matrices", tuple(ops)), ops[0].source.value)
 
 
 def attention(kv_heads: int, sharing: int, repeats: int) -> Program:
     q, out = (Buffer(name, kv_heads * sharing * _HEAD_SIZE) for name in ("q", "out"))
     k, v = (Buffer(name, kv_heads * _HEAD_SIZE) for name in "kv")
-    return _program(Unit("attention", (Attention(q, k, v, out, 0),) * repeats), q, kv_heads)
-
-
-def _program(unit: Unit, hidden: Buffer, kv_heads: int) -> Program:
     rope = Rope(np.ones(_HEAD_SIZE // 2), interleaved=False)
-    return Program((unit,), 1, hidden, Buffer("logits", 1, per_output=True), _HEAD_SIZE, kv_heads, rope)
+    return _program(
+        Unit("attention", (Attention(q, k, v, out, Cache(0, kv_heads, _HEAD_SIZE), rope),) * repeats), q
+    )
+
+
+def _program(unit: Unit, hidden: Buffer) -> Program:
+    return Program((unit,), 1, hidden, Buffer("logits", 1, per_output=True))
 
 
 class _Rehearsal(OpenCLRunner):
@@ -76,7 +69,8 @@ def step_seconds(shared: Shared, budget_bytes: int, scene: Scene) -> float:
     runner = _Rehearsal(shared, plan, cast(ModelFile, None))
     try:
         runner.page_in(0)
-        blocks = [runner.new_kv_block() for _ in range(divide_up(scene.position + tokens, KV_BLOCK_TOKENS))]
+        count = divide_up(scene.position + tokens, KV_BLOCK_TOKENS) if plan.kv_bytes else 0
+        blocks = [runner.new_kv_block() for _ in range(count)]
         hidden = np.ones((tokens, scene.program.hidden.width), np.float32)
         step, seconds = Step([Run(scene.position, tokens, blocks, scene.tokens == 1, 0)], hidden), []
         for _ in range(1 + _ROUNDS):

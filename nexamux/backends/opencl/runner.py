@@ -1,5 +1,6 @@
 """One model's steps on an OpenCL device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,15 @@ class OpenCLRunner(Holdings):
                     enqueue(queue, kernel, items, group)
                 if unit in (first_unit, stop_unit - 1):  # the device starts while the rest is queued
                     queue.flush()
+
+    def route(self, layer: int) -> NDArray[np.int32]:
+        raise NotImplementedError
+
+    def run_experts(self, layer: int, experts: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def mix(self, layer: int) -> None:
+        raise NotImplementedError
 
     def finish(self) -> NDArray[np.float32]:
         with device_errors("finish a step"):

@@ -11,7 +11,8 @@ from nexamux.backends.opencl.arena import Pages
 from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.geometry import SUMMARY_BYTES, chunk_columns, input_bytes, most_parts
 from nexamux.backends.opencl.tiles import blocks_of
-from nexamux.backends.program import KV_BLOCK_TOKENS, Attention, Buffer, Linear, Program, Projection
+from nexamux.backends.ops import Attention, Buffer, Linear, Projection
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program
 from nexamux.sizes import divide_up, round_up
 
 MOST_TOKENS = 512
@@ -34,7 +35,7 @@ class ScratchLayout:
 
     def __init__(self, program: Program, budget: Budget, weight_pages: int) -> None:
         self._program = program
-        self._token_words = _TOKEN_WORDS + 2 * len(program.rope.frequencies)
+        self._token_words = _TOKEN_WORDS + 2 * program.rope_pairs
         ops = [op for unit in program.units for op in unit.ops]
         projections = [p for op in ops if isinstance(op, Linear) for p in op.projections]
         word_bytes, summary_bytes = _input_row_bytes(projections)
@@ -44,7 +45,7 @@ class ScratchLayout:
         row_bytes = {b: 4 * b.width for b in (*program.buffers, *map(carry_of, projections))}
         # Attention is over before any logit is written, so its parts can lie under them.
         parts = program.logits if program.logits.per_output else Buffer("parts", 0, per_output=True)
-        parts_bytes = (_parts_bytes(op, program.head_size) for op in ops if isinstance(op, Attention))
+        parts_bytes = (_parts_bytes(op, op.cache.head_size) for op in ops if isinstance(op, Attention))
         row_bytes[parts] = max([4 * parts.width, *parts_bytes])
         token_rows = {buffer: nbytes for buffer, nbytes in row_bytes.items() if not buffer.per_output}
         output_rows = {buffer: nbytes for buffer, nbytes in row_bytes.items() if buffer.per_output}
@@ -82,7 +83,7 @@ class ScratchLayout:
         tokens[:, 0] = positions
         tokens[: len(output_rows), 2] = output_rows
         turns = tokens[:, _TOKEN_WORDS:]
-        turns[:] = self._program.rope.table(positions).reshape(turns.shape).view(np.uint32)
+        turns[:] = self._program.rope_table(positions).reshape(turns.shape).view(np.uint32)
 
         tables: list[Pages] = []
         row, words = 0, header.size + tokens.size
@@ -92,7 +93,7 @@ class ScratchLayout:
             row += run.count
             blocks = run.kv_blocks[: divide_up(run.position + run.count, KV_BLOCK_TOKENS)]
             tables += map(kv_blocks.__getitem__, blocks)
-            words += len(blocks) * len(tables[-1])
+            words += len(blocks) and len(blocks) * len(tables[-1])
         return np.concatenate([header, tokens.ravel(), *tables])
 
     def _take(self, nbytes: int) -> int:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from nexamux.backends.activations import group_columns
-from nexamux.backends.program import Linear, Unit
+from nexamux.backends.ops import Linear
+from nexamux.backends.program import Unit
 from nexamux.sizes import divide_up, round_up
 from nexamux.weights.tensor import Tensor, TensorType
 
