@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_left
+from typing import NamedTuple
 
 from nexamux.backends.device import Costs, Device
 from nexamux.backends.program import KV_BLOCK_TOKENS, Program
@@ -14,15 +15,55 @@ def blocks_for(tokens: int) -> int:
     return divide_up(tokens, KV_BLOCK_TOKENS)
 
 
+def held_window(program: Program) -> int:
+    """How far back a sequence needs its window blocks. 0 is all the way: an encoder's text is one run."""
+    return 0 if program.encoder_context else program.window
+
+
+def most_window_blocks(window: int) -> int:
+    """That a sequence must hold. A step whose tokens reach past them takes more only if there is room."""
+    return blocks_for(window - 1) + 1 if window else sys.maxsize
+
+
+class Footprint(NamedTuple):
+    """The least that a sequence holds on one device. It begins with a block's bytes for each `Store`."""
+
+    kv_block_bytes: int
+    window_block_bytes: int
+    state_bytes: int
+    window: int  # `held_window` of the whole model, since its ranges give their blocks up together
+
+    @classmethod
+    def of(cls, costs: Costs, window: int) -> "Footprint":
+        return cls(costs.kv_block_bytes, costs.window_block_bytes, costs.state_bytes, window)
+
+    def bytes_for(self, tokens: int) -> int:
+        blocks = blocks_for(tokens)
+        windows = min(blocks, most_window_blocks(self.window)) * self.window_block_bytes
+        return blocks * self.kv_block_bytes + windows + self.state_bytes * (tokens > 0)
+
+    def tokens_in(self, room_bytes: int) -> int:
+        """The longest sequence that fits, which is `sys.maxsize` if it stops growing in time."""
+        if (room_bytes := room_bytes - self.state_bytes) < 0:
+            return 0
+        windows, both = most_window_blocks(self.window), self.kv_block_bytes + self.window_block_bytes
+        if room_bytes < windows * both:
+            return room_bytes // both * KV_BLOCK_TOKENS
+        if not self.kv_block_bytes:
+            return sys.maxsize
+        return (room_bytes - windows * self.window_block_bytes) // self.kv_block_bytes * KV_BLOCK_TOKENS
+
+
 def working_bytes(costs: Costs, pinned_bytes: int = 0, pinned: bool = False) -> int:
     """The least that a model runs in, apart from KV: its scratch, all pinned weights, and unless it is
     pinned itself, a slot to stream its units through."""
     return costs.scratch_bytes + pinned_bytes + (0 if pinned else max(costs.unit_bytes))
 
 
-def tokens_that_fit(costs: Costs, budget_bytes: int, pinned_bytes: int = 0, pinned: bool = False) -> int:
-    room = budget_bytes - working_bytes(costs, pinned_bytes, pinned)
-    return max(0, room) // costs.kv_block_bytes * KV_BLOCK_TOKENS
+def tokens_that_fit(
+    costs: Costs, budget_bytes: int, pinned_bytes: int = 0, pinned: bool = False, window: int = 0
+) -> int:
+    return Footprint.of(costs, window).tokens_in(budget_bytes - working_bytes(costs, pinned_bytes, pinned))
 
 
 def longest_run(program: Program, costs: Costs) -> int:
@@ -35,9 +76,7 @@ def smallest_budget(
 ) -> int:
     def fits(kib: int) -> bool:
         costs = device.costs(program, kib * _KIB)
-        return (
-            min(tokens_that_fit(costs, kib * _KIB, pinned_bytes, pinned), longest_run(program, costs))
-            >= tokens
-        )
+        held = tokens_that_fit(costs, kib * _KIB, pinned_bytes, pinned, held_window(program))
+        return min(held, longest_run(program, costs)) >= tokens
 
     return bisect_left(range(1 << 34), True, lo=1, key=fits) * _KIB
