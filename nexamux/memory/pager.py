@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.device import Device, Step
+from nexamux.backends.program import Store
 from nexamux.errors import DeviceError, DeviceFullError
 from nexamux.memory.forecast import Forecast
 from nexamux.memory.history import History
@@ -69,9 +70,9 @@ class Pager:
                 self._resize_scratch(tenant.costs.scratch_bytes)
 
     @contextmanager
-    def taking_kv(self, tenant: Tenant) -> Iterator[None]:
+    def taking_kv(self, tenant: Tenant, store: Store = Store.KV) -> Iterator[None]:
         """Makes room for the selected tenant's block that is allocated inside, and charges for it."""
-        size = tenant.costs.kv_block_bytes
+        size = tenant.costs.block_bytes(store)
         with self:
             self._make_room(size, "KV")
             with self.ledger.charging(size):

@@ -40,6 +40,10 @@ class Tenant:
         room = self.pager.ledger.budget_bytes - self.pager.pinned_bytes
         return room - (self.costs.scratch_bytes if self.pinned else self._streaming_bytes)
 
+    @property
+    def kv_room_without_pins(self) -> int:
+        return self.pager.ledger.budget_bytes - self._streaming_bytes
+
     def kv_room(self, sequence_blocks: int) -> int:
         """Pins give way to a sequence that began before them, and has no other way to finish."""
         if sequence_blocks * self.costs.kv_block_bytes <= (room := self.kv_room_beside_pins):
