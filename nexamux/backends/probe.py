@@ -32,6 +32,7 @@ _LARGE = [(8, 4096), (4, 4096), (2, 4096), (2, 2048)]  # the first is beyond mos
 _SLOW_BYTES_PER_SECOND = 1e9  # a slower device would take long over a large trial
 _TYPICAL_LAYER_BYTES = 32 * MIB
 _ROUNDS = 3
+_OWN_FIELDS = 4  # of a Speed, before the link's
 
 
 class Speed(msgspec.Struct, frozen=True):
@@ -39,6 +40,9 @@ class Speed(msgspec.Struct, frozen=True):
     layer_seconds: float  # what a layer costs however small it is
     upload_bytes_per_second: float  # paging in, from the pinned tier if there is one
     prefill_bytes_per_second: float  # weights times tokens through the prefill kernel
+    # Of the link to another machine, which are never kept on disk.
+    hop_seconds: float = 0.0  # an empty step's round trip
+    link_seconds_per_byte: float = 0.0
 
     def beats(self, other: "Speed") -> bool:
         """At generating, on a typical layer."""
@@ -56,7 +60,7 @@ def speed_of(device: Device) -> Speed:
     path = outcome_path("speeds", *identity_of(device), small, large)
     with suppress(OSError, msgspec.DecodeError):
         kept = msgspec.json.decode(path.read_bytes(), type=Speed)
-        if min(msgspec.structs.astuple(kept)) > 0:
+        if min(msgspec.structs.astuple(kept)[:_OWN_FIELDS]) > 0:
             return kept
     speed = _measure(device, small, large)
     keep_outcome(path, msgspec.json.encode(speed))
