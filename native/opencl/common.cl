@@ -62,9 +62,10 @@ typedef struct {
 // A float2 (cos, sin) for each rotated pair follows.
 typedef struct {
     uint position;
-    uint kv_table;              // where in scratch its sequence's page table lies
-    uint output_row;            // in the i-th Token, the row of the i-th output
-    uint run_row, run_tokens;   // in the i-th Token, the first row and the length of the i-th run
+    uint output_row;           // in the i-th Token, the row of the i-th output
+    uint run_row, run_tokens;  // in the i-th Token, the first row and the length of the i-th run
+    uint kv_table, window_table, next_state_table, state_table;  // where in scratch its run's page tables lie
+    uint window_start;         // the position at which the window's table begins
     uint unused;
 } Token;
 

@@ -1,4 +1,4 @@
-// Moves rows from a landing buffer into pages, as tiles, and KV either way.
+// Moves rows from a landing buffer into pages, as tiles, and a sequence's blocks either way.
 //
 // A block in a file is a number of 16-byte pieces and a few extra bytes, such as its scale, that
 // throw the pieces out of alignment. A tile holds `tile_rows` rows: first piece 0 of each row, then
@@ -58,9 +58,9 @@ GROUP_KERNEL void place(ARENA_PARAMETERS, global const uchar *parcel) {
     }
 }
 
-// It opens the landing buffer, and a table of the KV block's pages follows.
+// It opens the landing buffer, and a table of the pages that it lies in follows.
 typedef struct {
-    uint first, count;  // 16-byte pieces of the block
+    uint first, count;  // 16-byte pieces of those pages
     uint data_at;       // where in the landing buffer they lie
     uint outward;
 } Stretch;

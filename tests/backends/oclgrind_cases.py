@@ -24,7 +24,7 @@ from nexamux.models import load_model
 from nexamux.sizes import MIB
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
-from tests.backends.programs import Part, loaded, program_of
+from tests.backends.programs import Kept, Part, loaded, program_of
 from tests.model_files import write_tensors, write_tiny_model
 
 FAULTY = """kernel void faulty(global int *out) {
@@ -91,7 +91,9 @@ def layer(device, folder, kv_type):
     hidden = np.random.default_rng(0).standard_normal((2, 32))
     with loaded(device, program, file) as model:
         for sequence, tokens in [("a", GENERATED_TILE - 1), ("b", 2 * KV_BLOCK_TOKENS - 1)]:
-            model.restore(sequence, (tokens, empty_blocks(model, tokens // KV_BLOCK_TOKENS + 1)))
+            model.restore(
+                sequence, Kept(tokens, (empty_blocks(model, tokens // KV_BLOCK_TOKENS + 1), [], []))
+            )
         return model.step(
             Part("a", hidden, True, 1, candidates=20), Part("b", hidden, False, 1, candidates=20)
         )

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from nexamux.backends.device import Run, Step
-from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Unit
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store, Unit
+from nexamux.sizes import divide_up
 
 
 def program_of(ops, hidden, logits, output_ops=(), layers=1):
@@ -27,6 +28,23 @@ class Part:
     generated: bool = False
     outputs: int | None = None  # all of them
     candidates: int = 0
+    forked_from: object = None  # a sequence whose state a new one starts from. It may have no KV
+
+
+STALE = 10**9  # in place of a window's block that was freed
+
+
+@dataclass
+class Kept:
+    """What a sequence has: its length, and its blocks of each store."""
+
+    length: int = 0
+    blocks: tuple = field(default_factory=lambda: ([], [], []))
+
+    def mapped(self, change):
+        return Kept(
+            self.length, tuple([b if b is STALE else change(b) for b in each] for each in self.blocks)
+        )
 
 
 class Loaded:
@@ -38,8 +56,7 @@ class Loaded:
         device.resize_scratch(self.costs.scratch_bytes)
         self.runner = device.open(program, file)
         self._resident = [] if streamed else range(len(program.units))
-        self._lengths = defaultdict(int)
-        self._blocks = defaultdict(list)
+        self._kept = defaultdict(Kept)
         for unit in self._resident:
             self.runner.page_in(unit)
 
@@ -68,34 +85,38 @@ class Loaded:
         return np.concatenate(rows)
 
     def forget(self, sequence):
-        for block in self._blocks.pop(sequence):
-            self.runner.free_kv_block(block)
-        del self._lengths[sequence]
+        self._kept.pop(sequence).mapped(self.runner.free_kv_block)
 
     def spill(self, sequence):
         """Ends a sequence here, and returns what `restore` needs to go on with it."""
-        blocks = [self.runner.spill_kv_block(block) for block in self._blocks.pop(sequence)]
-        return self._lengths.pop(sequence), blocks
+        return self._kept.pop(sequence).mapped(self.runner.spill_kv_block)
 
     def restore(self, sequence, spilled):
-        self._lengths[sequence], blocks = spilled
-        self._blocks[sequence] = [self.runner.restore_kv_block(block) for block in blocks]
+        self._kept[sequence] = spilled.mapped(self.runner.restore_kv_block)
 
     def close(self):
-        for sequence in list(self._blocks):
+        for sequence in list(self._kept):
             self.forget(sequence)
         for unit in self._resident:
             self.runner.evict(unit)
         self.runner.close()
 
     def _extend(self, part):
-        position, count = self._lengths[part.sequence], len(part.hidden)
-        self._lengths[part.sequence] += count
-        blocks = self._blocks[part.sequence]
-        while self.costs.kv_block_bytes and len(blocks) * KV_BLOCK_TOKENS < position + count:
-            blocks.append(self.runner.new_kv_block())
+        kept, count = self._kept[part.sequence], len(part.hidden)
+        origin = kept if part.forked_from is None else self._kept[part.forked_from]
+        position, kept.length = origin.length, origin.length + count
+        kv, window, state = kept.blocks
+        for index in range(min((position - self.program.window + 1) // KV_BLOCK_TOKENS, len(window))):
+            if window[index] is not STALE:
+                self.runner.free_kv_block(window[index])
+                window[index] = STALE
+        for store, blocks in zip(Store, kept.blocks, strict=True):
+            needed = 1 if store is Store.STATE else divide_up(kept.length, KV_BLOCK_TOKENS)
+            while self.costs.block_bytes(store) and len(blocks) < needed:
+                blocks.append(self.runner.new_kv_block(store))
         outputs = count if part.outputs is None else part.outputs
-        return Run(position, count, blocks, part.generated, outputs, part.candidates)
+        states = (origin.blocks[Store.STATE][0] if position else STALE, state[0]) if state else (STALE, STALE)
+        return Run(position, count, kv, part.generated, outputs, part.candidates, window, *states)
 
 
 @contextmanager

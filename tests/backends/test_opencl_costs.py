@@ -8,6 +8,7 @@ import pytest
 from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.ops import Rope
+from nexamux.backends.program import Store
 from nexamux.memory.fit import tokens_that_fit
 from nexamux.models import ARCHITECTURES
 from nexamux.models.config import Config
@@ -54,7 +55,7 @@ def test_whatever_is_charged_for_has_pages(program):
         plan = Plan(program, budget_bytes)
         costs, page_bytes = plan.costs, plan.budget.page_bytes
         assert (np.diff(plan.first_pages) * page_bytes <= costs.unit_bytes).all()
-        assert plan.kv_block_pages * page_bytes <= costs.kv_block_bytes
+        assert plan.block_pages(Store.KV) * page_bytes <= costs.kv_block_bytes
         assert (budget_bytes - costs.scratch_bytes) // page_bytes <= plan.budget.pages
 
 

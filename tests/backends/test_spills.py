@@ -28,8 +28,8 @@ def test_spilled_kv_outlives_its_runner(backend, tmp_path, budget_bytes, kv_type
             expected = model.results(hidden)
             for row in hidden[:70]:
                 model.step(Part("a", row[None], outputs=0))
-            _, blocks = spilled = model.spill("a")
-            assert all(memoryview(block).nbytes <= model.costs.kv_block_bytes for block in blocks)
+            spilled = model.spill("a")
+            assert all(memoryview(block).nbytes <= model.costs.kv_block_bytes for block in spilled.blocks[0])
         with loaded(device, program, file) as model:
             model.results(other)  # overwrites the memory that was freed
             model.step(Part("b", other[:1]))  # and keeps some, so that the blocks return elsewhere

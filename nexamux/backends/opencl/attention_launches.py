@@ -8,7 +8,7 @@ import pyopencl as cl
 from nexamux.backends.opencl.binder import NORM, Binder, Counts, Grid, Launch
 from nexamux.backends.opencl.geometry import GENERATED_TILE, PROMPT_TILE, most_parts
 from nexamux.backends.ops import Attention
-from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.backends.program import KV_BLOCK_TOKENS, Store
 from nexamux.sizes import divide_up, round_up
 
 _ATTENTION = struct.Struct(f"<5Q{NORM.size}s{NORM.size}sQ10I")
@@ -27,8 +27,8 @@ def attention_launches(binder: Binder, op: Attention) -> Iterator[Launch]:
             plan.scratch.parts,
             binder.norm(op.q_norm),
             binder.norm(op.k_norm),
-            plan.kv_block_pages * plan.budget.page_bytes,
-            *(program.offsets[op.cache] // part, plan.kv_bytes // part, kv_heads, head_size),
+            plan.block_pages(Store.KV) * plan.budget.page_bytes,
+            *(program.offsets[op.cache] // part, plan.block_bytes[Store.KV] // part, kv_heads, head_size),
             *(sharing, len(op.rope.frequencies), op.rope.interleaved, parts, quads),
             not program.encoder_context,
         )

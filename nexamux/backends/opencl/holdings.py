@@ -31,6 +31,7 @@ class Holdings:
         self._resident: dict[int, Pages] = {}
         self._in_table: set[int] = set()  # resident units whose pages the device's table has right
         self._kv_blocks: dict[int, Pages] = {}
+        self._kv_block_bytes: dict[int, int] = {}
         self._kv_handles = count()
         self._parcels: dict[int, list[Parcel]] = {}
         self._staged: dict[int, Future[list[Pinned]]] = {}
@@ -79,22 +80,26 @@ class Holdings:
 
     def new_kv_block(self, store: Store = Store.KV) -> int:
         with device_errors("allocate KV"):
-            return self._kv_handle(self._shared.arena.take(self._plan.kv_block_pages))
+            pages = self._shared.arena.take(self._plan.block_pages(store))
+        return self._kv_handle(pages, self._plan.block_bytes[store])
 
     def free_kv_block(self, block: int) -> None:
         self._shared.arena.give_back(self._kv_blocks.pop(block))
+        del self._kv_block_bytes[block]
 
     def spill_kv_block(self, block: int) -> object:
         """If this fails, the block is still there to be freed."""
         with device_errors("spill KV"):
-            contents = spill(self._shared.slots, self._kv_blocks[block], self._plan.kv_bytes)
+            contents = spill(self._shared.slots, self._kv_blocks[block], self._kv_block_bytes[block])
         self.free_kv_block(block)
         return contents
 
     def restore_kv_block(self, spilled: object) -> int:
-        with device_errors("restore KV"), self._shared.arena.filling(self._plan.kv_block_pages) as pages:
-            restore(self._shared.slots, pages, cast(NDArray[np.uint8], spilled))
-        return self._kv_handle(pages)
+        contents = cast(NDArray[np.uint8], spilled)
+        page_count = self._plan.budget.pages_for(len(contents))
+        with device_errors("restore KV"), self._shared.arena.filling(page_count) as pages:
+            restore(self._shared.slots, pages, contents)
+        return self._kv_handle(pages, len(contents))
 
     def close(self) -> None:
         for unit in reversed(list(self._staged)):  # the last are the likeliest not to have been started
@@ -113,9 +118,9 @@ class Holdings:
             self._parcels[unit] = parcels_of(self._plan.units[unit], self._plan.budget)
         return self._parcels[unit]
 
-    def _kv_handle(self, pages: Pages) -> int:
+    def _kv_handle(self, pages: Pages, nbytes: int) -> int:
         block = next(self._kv_handles)
-        self._kv_blocks[block] = pages
+        self._kv_blocks[block], self._kv_block_bytes[block] = pages, nbytes
         return block
 
 

@@ -69,7 +69,7 @@ def step_seconds(shared: Shared, budget_bytes: int, scene: Scene) -> float:
     runner = _Rehearsal(shared, plan, cast(ModelFile, None))
     try:
         runner.page_in(0)
-        count = divide_up(scene.position + tokens, KV_BLOCK_TOKENS) if plan.kv_bytes else 0
+        count = divide_up(scene.position + tokens, KV_BLOCK_TOKENS) if plan.costs.kv_block_bytes else 0
         blocks = [runner.new_kv_block() for _ in range(count)]
         hidden = np.ones((tokens, scene.program.hidden.width), np.float32)
         step, seconds = Step([Run(scene.position, tokens, blocks, scene.tokens == 1, 0)], hidden), []

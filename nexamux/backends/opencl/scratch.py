@@ -1,18 +1,18 @@
 """How one program uses the scratch buffer, and the description of a step that opens it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.activations import SPAN
-from nexamux.backends.device import Step
+from nexamux.backends.device import Run, Step
 from nexamux.backends.opencl.arena import Pages
 from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.geometry import SUMMARY_BYTES, chunk_columns, input_bytes, most_parts
 from nexamux.backends.opencl.tiles import blocks_of
 from nexamux.backends.ops import Attention, Buffer, Linear, Projection
-from nexamux.backends.program import KV_BLOCK_TOKENS, Program
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
 from nexamux.sizes import divide_up, round_up
 
 MOST_TOKENS = 512
@@ -20,7 +20,7 @@ MOST_OUTPUTS = 64
 
 _ALIGNMENT = 128
 _STEP_WORDS = 6  # Step and Token, in common.cl
-_TOKEN_WORDS = 6
+_TOKEN_WORDS = 10
 
 
 def carry_of(p: Projection) -> Buffer:
@@ -36,7 +36,8 @@ class ScratchLayout:
     def __init__(self, program: Program, budget: Budget, weight_pages: int) -> None:
         self._program = program
         self._token_words = _TOKEN_WORDS + 2 * program.rope_pairs
-        ops = [op for unit in program.units for op in unit.ops]
+        self._has_kv, self._has_window, self._has_state = (program.block_bytes(store) > 0 for store in Store)
+        ops = program.ops
         projections = [p for op in ops if isinstance(op, Linear) for p in op.projections]
         word_bytes, summary_bytes = _input_row_bytes(projections)
         # Runs may share blocks, so each can name every page there is.
@@ -74,27 +75,43 @@ class ScratchLayout:
         self.spare_bytes = budget.scratch_bytes - self.spare
 
     def describe(self, step: Step, kv_blocks: Mapping[int, Pages], candidates: int) -> NDArray[np.uint32]:
-        """A Step, a Token for each row, then the page table of each run's KV."""
+        """A Step, a Token for each row, then the page tables of each run's blocks."""
         positions, output_rows = step.positions, step.output_rows
         generated = [run.count for run in step.runs if run.generated]
         counts = [sum(generated), len(positions), len(output_rows), len(generated), candidates]
         header = np.array([*counts, 4 * self._token_words], np.uint32)
         tokens = np.zeros((len(positions), self._token_words), np.uint32)
         tokens[:, 0] = positions
-        tokens[: len(output_rows), 2] = output_rows
+        tokens[: len(output_rows), 1] = output_rows
         turns = tokens[:, _TOKEN_WORDS:]
         turns[:] = self._program.rope_table(positions).reshape(turns.shape).view(np.uint32)
 
         tables: list[Pages] = []
         row, words = 0, header.size + tokens.size
         for index, run in enumerate(step.runs):
-            tokens[row : row + run.count, 1] = 4 * words
-            tokens[index, 3:5] = row, run.count
+            window_start, block_lists = self._blocks_of(run)
+            starts = []
+            for blocks in block_lists:
+                starts.append(4 * words)
+                tables += map(kv_blocks.__getitem__, blocks)
+                words += len(blocks) and len(blocks) * len(tables[-1])
+            if not block_lists[-1]:
+                starts[-1] = starts[-2]
+            tokens[row : row + run.count, 4:9] = *starts, window_start
+            tokens[index, 2:4] = row, run.count
             row += run.count
-            blocks = run.kv_blocks[: divide_up(run.position + run.count, KV_BLOCK_TOKENS)]
-            tables += map(kv_blocks.__getitem__, blocks)
-            words += len(blocks) and len(blocks) * len(tables[-1])
         return np.concatenate([header, tokens.ravel(), *tables])
+
+    def _blocks_of(self, run: Run) -> tuple[int, list[Sequence[int]]]:
+        """The position at which its window's table begins, and the blocks of each table of a Token."""
+        stop = divide_up(run.position + run.count, KV_BLOCK_TOKENS)
+        first = max(run.position - self._program.window + 1, 0) // KV_BLOCK_TOKENS
+        return first * KV_BLOCK_TOKENS, [
+            run.kv_blocks[:stop] if self._has_kv else (),
+            run.window_blocks[first:stop] if self._has_window else (),
+            [run.next_state] if self._has_state else (),
+            [run.state] if self._has_state and run.position and run.state != run.next_state else (),
+        ]
 
     def _take(self, nbytes: int) -> int:
         start = self._end

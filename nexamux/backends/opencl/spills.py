@@ -1,4 +1,4 @@
-"""A KV block between its pages and host memory, in a few large copies however the pages are scattered."""
+"""A block between its pages and host memory, in a few large copies however the pages are scattered."""
 
 import struct
 from collections.abc import Iterator
@@ -34,11 +34,14 @@ def _stretches(
     slots: Slots, pages: Pages, contents: NDArray[np.uint8], outward: bool
 ) -> Iterator[tuple[Pinned, int, NDArray[np.uint8], int]]:
     """For each slot's worth: staging that describes it, where data follows, that data, its work-groups."""
-    data_at = round_up(_STRETCH.size + pages.nbytes, _PIECE_BYTES)
-    room = (slots.budget.slot_bytes - data_at) // _PIECE_BYTES * _PIECE_BYTES
+    budget = slots.budget
+    most_pages = budget.pages_for(budget.slot_bytes) + 1
+    data_at = round_up(_STRETCH.size + pages.itemsize * most_pages, _PIECE_BYTES)
+    room = (budget.slot_bytes - data_at) // _PIECE_BYTES * _PIECE_BYTES
     for start in range(0, len(contents), room):
         staging, part = slots.take(), contents[start : start + room]
-        pieces = len(part) // _PIECE_BYTES
-        _STRETCH.pack_into(staging.array.data, 0, start // _PIECE_BYTES, pieces, data_at, outward)
-        staging.array[_STRETCH.size : _STRETCH.size + pages.nbytes] = pages.view(np.uint8)
+        first_page, skipped = divmod(start, budget.page_bytes)
+        pieces, table = len(part) // _PIECE_BYTES, pages[first_page:][:most_pages]
+        _STRETCH.pack_into(staging.array.data, 0, skipped // _PIECE_BYTES, pieces, data_at, outward)
+        staging.array[_STRETCH.size : _STRETCH.size + table.nbytes] = table.view(np.uint8)
         yield staging, data_at, part, divide_up(pieces, slots.group_size)
