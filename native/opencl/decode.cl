@@ -56,14 +56,10 @@ INLINE float sum_of_lanes(local const float *lanes, uint strips) {
 }
 
 // `staged` has room for a batch. `partial` is [token][lane][row of the tile], and is lent to `stage` in between.
-GROUP_KERNEL void decode(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Source source, Projection a,
-                         Projection b, Projection c, Jobs jobs, local Staged *staged, local float *partial) {
-    local float squares[MOST_BATCH];
+INLINE void decode_jobs(Cursor cursor, global uchar *scratch, Source source, Projection a, Projection b, Projection c,
+                        Jobs jobs, Tokens tokens, local Staged *staged, local float *partial, local float *squares) {
     uint slot = get_local_id(0) % TILE_ROWS, lane = get_local_id(0) / TILE_ROWS;
-    uint first_token = get_group_id(1) * jobs.batch;
-    uint tokens = min((jobs.per_output ? STEP->outputs : STEP->generated) - first_token, jobs.batch);
     uint first_job = get_group_id(0) * jobs.each, stop_job = min(first_job + jobs.each, jobs.count);
-    Cursor cursor = CURSOR(TABLE(weight_table));
     Reader reader = {cursor, cursor, divide_up(source.columns, BLOCK_COLUMNS)};
 
     for (uint column = 0; column < source.columns; column += CHUNK_COLUMNS) {
@@ -73,7 +69,7 @@ GROUP_KERNEL void decode(ARENA_PARAMETERS, global uchar *scratch, ulong weight_t
         Row row = job_row(&reader, first_job, jobs, a, b, c);
         Strip next = {0};
         if (lane < strips) fetch(&reader, row, first_strip + lane, &next);
-        stage(cursor, scratch, source, first_token, tokens, column, staged, squares, partial);
+        stage(cursor, scratch, source, tokens, column, staged, squares, partial);
 
         float gate = 0.0f;
         for (uint job = first_job; job < stop_job; job++) {
@@ -86,7 +82,7 @@ GROUP_KERNEL void decode(ARENA_PARAMETERS, global uchar *scratch, ulong weight_t
                     Row ahead = {more ? row.tile : following.tile, slot};
                     fetch(&reader, ahead, first_strip + (more ? strip + ITEM_LANES : lane), &next);
                 }
-                multiply_strip(&packed, strip, staged, tokens, partial + slot);
+                multiply_strip(&packed, strip, staged, tokens.count, partial + slot);
             }
             row = following;
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -94,15 +90,16 @@ GROUP_KERNEL void decode(ARENA_PARAMETERS, global uchar *scratch, ulong weight_t
             // From here to the end of the job, a lane stands for a token.
             float sum = 0.0f, factor = 0.0f;
             bool last_chunk = column + CHUNK_COLUMNS >= source.columns;
-            if (lane < tokens) {
+            if (lane < tokens.count) {
                 sum = sum_of_lanes(partial + lane * LANES * TILE_ROWS + slot, strips);
                 factor = norm_factor(source, squares + lane);
             }
             barrier(CLK_LOCAL_MEM_FENCE);
 
-            uint matrix_row, token = first_token + lane;
+            uint matrix_row;
             Projection p = job_at(job, jobs, a, b, c, &matrix_row);
-            if (lane < tokens && matrix_row < p.rows) {
+            if (lane < tokens.count && matrix_row < p.rows) {
+                uint token = out_row(tokens, lane);
                 global float *carry = ROW(p.carry, p.out_width, token) + matrix_row;
                 if (column) sum += *carry;
                 if (last_chunk) {

@@ -9,14 +9,12 @@ typedef struct {
 #define INPUT_WORDS(row) ((global uint4 *)(scratch + input.words) + (row) * input.groups * GROUP_WORDS)
 #define INPUT_SUMMARIES(row) ((global Summary *)(scratch + input.summaries) + (row) * input.groups)
 
-// A work-group for each prompt token, in the second dimension.
-GROUP_KERNEL void prepare(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Source source, Input input) {
-    local Staged staged[1];  // as a lone struct, it crashes the compiler of Mesa 22's rusticl
-    local float squares, exchange[3 * GROUP_SIZE];
-    Cursor cursor = CURSOR(TABLE(weight_table));
-    uint item = get_local_id(0), row = STEP->generated + get_group_id(1);
+// Of one token. `exchange` has three words for each work-item.
+INLINE void prepare_row(Cursor cursor, global uchar *scratch, Source source, Input input, Tokens token,
+                        local Staged *staged, local float *squares, local float *exchange) {
+    uint item = get_local_id(0), row = source_row(token, 0);
     for (uint first = 0; first < input.groups; first += CHUNK_GROUPS) {
-        stage(cursor, scratch, source, row, 1, first * GROUP_COLUMNS, staged, &squares, exchange);
+        stage(cursor, scratch, source, token, first * GROUP_COLUMNS, staged, squares, exchange);
         uint groups = min(input.groups - first, (uint)CHUNK_GROUPS);
         for (uint i = item; i < groups * GROUP_WORDS; i += GROUP_SIZE)
             INPUT_WORDS(row)[first * GROUP_WORDS + i] = staged->words[i];
@@ -25,7 +23,7 @@ GROUP_KERNEL void prepare(ARENA_PARAMETERS, global uchar *scratch, ulong weight_
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    if (item == 0) *ROW(input.factors, 1, row) = norm_factor(source, &squares);
+    if (item == 0) *ROW(input.factors, 1, row) = norm_factor(source, squares);
 }
 
 // A work-group takes a panel of PANEL_ROWS rows and PANEL_TOKENS tokens, and a work-item ITEM_ROWS by ITEM_TOKENS
@@ -67,11 +65,10 @@ INLINE void load_weights(local Slab *slab, Reader *reader, Projection p, uint fi
     }
 }
 
-INLINE void load_inputs(local Slab *slab, global uchar *scratch, Input input, uint first_token, uint tokens,
-                        uint first_group) {
-    uint padded = round_up(tokens, ITEM_TOKENS);
+INLINE void load_inputs(local Slab *slab, global uchar *scratch, Input input, Tokens tokens, uint first_group) {
+    uint padded = round_up(tokens.count, ITEM_TOKENS);
     for (uint task = get_local_id(0); task < padded * SLAB_WORDS; task += GROUP_SIZE) {
-        uint token = task / SLAB_WORDS, i = task % SLAB_WORDS, row = first_token + min(token, tokens - 1);
+        uint token = task / SLAB_WORDS, i = task % SLAB_WORDS, row = source_row(tokens, min(token, tokens.count - 1));
         slab->inputs[token][i] = INPUT_WORDS(row)[first_group * GROUP_WORDS + i];
 #ifndef FLOAT_WEIGHTS
         if (i < SLAB_GROUPS) slab->summaries[token][i] = INPUT_SUMMARIES(row)[first_group + i];
@@ -102,35 +99,29 @@ INLINE void multiply_slab(local const Slab *slab, uint slot, uint token, float t
     EACH_RESULT totals[t][r] += products[t][r];
 }
 
-// A job is a panel's rows. The second dimension counts panels of tokens.
-GROUP_KERNEL void prefill(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Input input, Projection a,
-                          Projection b, Projection c) {
-    local Slab slab;
-    uint slot = get_local_id(0) % TILE_ROWS, token = get_local_id(0) / TILE_ROWS * ITEM_TOKENS, job = get_group_id(0);
-    Projection p = projection_at((job >= b.first_job) + (job >= c.first_job), a, b, c);
-    uint first_row = (job - p.first_job) * PANEL_ROWS, first_token = STEP->generated + get_group_id(1) * PANEL_TOKENS;
-    uint tokens = min(STEP->tokens - first_token, (uint)PANEL_TOKENS);
-    Cursor cursor = CURSOR(TABLE(weight_table));
+INLINE void multiply_panel(Cursor cursor, global uchar *scratch, Input input, Projection p, uint first_row,
+                           Tokens tokens, local Slab *slab) {
+    uint slot = get_local_id(0) % TILE_ROWS, token = get_local_id(0) / TILE_ROWS * ITEM_TOKENS;
     Reader reader = {cursor, cursor, divide_up(input.columns, BLOCK_COLUMNS)};
 
     float totals[ITEM_TOKENS][ITEM_ROWS];
     EACH_RESULT totals[t][r] = 0.0f;
     for (uint group = 0; group * GROUP_COLUMNS < input.columns; group += SLAB_GROUPS) {
-        load_weights(&slab, &reader, p, first_row, group, input.columns);
-        load_inputs(&slab, scratch, input, first_token, tokens, group);
+        load_weights(slab, &reader, p, first_row, group, input.columns);
+        load_inputs(slab, scratch, input, tokens, group);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (token < tokens) multiply_slab(&slab, slot, token, totals);
+        if (token < tokens.count) multiply_slab(slab, slot, token, totals);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
     EACH(r, ITEM_ROWS) {
         uint row = first_row + r * TILE_ROWS + slot;
-        if (row >= p.rows || token >= tokens) continue;
+        if (row >= p.rows || token >= tokens.count) continue;
         float2 affine = affine_of(cursor, p, row);
         EACH(t, ITEM_TOKENS) {
-            uint at = first_token + token + t;
-            if (token + t < tokens)
-                deliver(scratch, p, at, row, totals[t][r] * *ROW(input.factors, 1, at) * affine.x + affine.y);
+            if (token + t >= tokens.count) continue;
+            float factor = *ROW(input.factors, 1, source_row(tokens, token + t));
+            deliver(scratch, p, out_row(tokens, token + t), row, totals[t][r] * factor * affine.x + affine.y);
         }
     }
 }

@@ -22,6 +22,25 @@ typedef struct {
     float squares[CHUNK_GROUPS];
 } Staged;
 
+// The tokens that a work-group takes, each with a row that it reads and a row that it writes.
+#ifdef EXPERTS
+// Those that chose one expert, as pairs; see routing.cl.
+typedef struct {
+    local const uint *pairs;
+    uint count, pairs_a_source_row;
+} Tokens;
+
+INLINE uint out_row(Tokens tokens, uint index) { return tokens.pairs[index]; }
+INLINE uint source_row(Tokens tokens, uint index) { return tokens.pairs[index] / tokens.pairs_a_source_row; }
+#else
+typedef struct {
+    uint first, count;
+} Tokens;
+
+INLINE uint out_row(Tokens tokens, uint index) { return tokens.first + index; }
+INLINE uint source_row(Tokens tokens, uint index) { return tokens.first + index; }
+#endif
+
 INLINE float activated(float gate, uint activation) {
     if (activation == ACTIVATION_SILU) return gate / (1.0f + exp(-gate));
     if (activation == ACTIVATION_RELU_SQUARED) return gate < 0.0f ? 0.0f : gate * gate;  // fmax would drop a NaN
@@ -82,20 +101,20 @@ INLINE uint4 quantized(const float4 x[4], float factor) {
 
 // A work-item takes a run of 16 columns, and a group's work-items meet in `exchange`, which has three words for
 // each. Token t's squares are added to `squares[t]`, which may be read after the caller's next barrier.
-INLINE void stage(Cursor cursor, global uchar *scratch, Source source, uint first_row, uint tokens, uint first_column,
+INLINE void stage(Cursor cursor, global uchar *scratch, Source source, Tokens tokens, uint first_column,
                   local Staged *staged, local float *squares, local float *exchange) {
     uint item = get_local_id(0), leader = item - item % GROUP_RUNS;
     uint runs = round_up(min(source.columns - first_column, (uint)CHUNK_COLUMNS), SPAN) / 16;
     local float *largests = exchange, *run_squares = exchange + GROUP_SIZE, *sums = exchange + 2 * GROUP_SIZE;
-    for (uint first = 0; first < tokens * runs; first += GROUP_SIZE) {
+    for (uint first = 0; first < tokens.count * runs; first += GROUP_SIZE) {
         uint token = (first + item) / runs, run = (first + item) % runs;
         uint column = first_column + run / 16 * SPAN + (uint)(RUN_ORDER >> 4 * (run % 16) & 15) * 16;
-        bool active = token < tokens;
+        bool active = token < tokens.count;
         float4 x[4];
         EACH(i, 4) x[i] = 0.0f;
         float square = 0.0f;
         if (active && column < source.columns)
-            square = source_run(&cursor, scratch, source, first_row + token, column, x);
+            square = source_run(&cursor, scratch, source, source_row(tokens, token), column, x);
         run_squares[item] = square;
         largests[item] = as_float(max(max(largest_of_4(x[0]), largest_of_4(x[1])),
                                       max(largest_of_4(x[2]), largest_of_4(x[3]))));
@@ -130,7 +149,7 @@ INLINE void stage(Cursor cursor, global uchar *scratch, Source source, uint firs
 
     // The last work-items, since they are the likeliest to have nothing else to do.
     uint token = GROUP_SIZE - 1 - item;
-    if (token < tokens && source.norm.weight != ABSENT) {
+    if (token < tokens.count && source.norm.weight != ABSENT) {
         float4 sum = 0.0f;
         for (uint i = 0; i < runs / GROUP_RUNS / 4; i++) sum += ((local const float4 *)staged[token].squares)[i];
         squares[token] = (first_column ? squares[token] : 0.0f) + sum_of_4(sum);

@@ -13,7 +13,7 @@ UPLOAD_SLOTS = 2  # the fewest staging buffers, and the fewest landing buffers
 # cost of every unit at once, and a model that had fitted would not.
 _GRAIN_BYTES = 32 << 10
 _SMALLEST_PAGE_BYTES = 4 << 10
-_LARGEST_PAGE_BYTES = 256 << 10
+_LARGEST_PAGE_BYTES = 64 << 10  # an expert of a few MiB takes whole pages
 _LARGEST_SLOT_BYTES = 16 * MIB
 _AHEAD_FROM_BYTES = 256 * MIB
 _MOST_AHEAD_BYTES = 160 * MIB

@@ -50,7 +50,7 @@ def linear_recipe(kind: TensorType, dot_path: str) -> Recipe:
         "GROUP_COLUMNS": blocks.group_columns,
         "CHUNK_COLUMNS": chunk_columns(kind),
     }
-    files = ("common", "dot", "unpack", "source", "product", "decode", "prefill")
+    files = ("common", "dot", "unpack", "source", "product", "decode", "prefill", "linear")
     return Recipe(f"the kernels for {kind.name} weights", files, tuple(definitions.items()))
 
 
