@@ -42,14 +42,11 @@ const nx_kernels *nx_kernels_for(nx_isa isa) {
 #endif
 
 void nx_run_ops(const nx_kernels *kernels, nx_pool *pool, const nx_step *step, const nx_op *ops, int count) {
-    for (const nx_op *op = ops; op < ops + count; op++) {
-        switch (op->kind) {
-        case NX_LINEAR: kernels->linear(pool, step, &op->linear); break;
-        case NX_ATTENTION: kernels->attention(pool, step, &op->attention); break;
-        case NX_SELECT: kernels->select(pool, step, &op->select); break;
-        case NX_LAYER_NORM: kernels->layer_norm(pool, step, &op->layer_norm); break;
-        }
-    }
+    for (const nx_op *op = ops; op < ops + count; op++) kernels->run(pool, step, op);
+}
+
+size_t nx_experts_bytes(const nx_kernels *kernels, const nx_expert_shape *shape, int tokens, int generated) {
+    return kernels->experts_bytes(shape, tokens, generated);
 }
 
 size_t nx_input_bytes(const nx_kernels *kernels, nx_type type, int width, int tokens, int generated) {

@@ -16,11 +16,9 @@
 #endif
 
 struct nx_kernels {
-    void (*linear)(nx_pool *, const nx_step *, const nx_linear *);
-    void (*attention)(nx_pool *, const nx_step *, const nx_attention *);
-    void (*select)(nx_pool *, const nx_step *, const nx_select *);
-    void (*layer_norm)(nx_pool *, const nx_step *, const nx_layer_norm *);
+    void (*run)(nx_pool *, const nx_step *, const nx_op *);
     size_t (*input_bytes)(nx_type, int width, int tokens, int generated);
+    size_t (*experts_bytes)(const nx_expert_shape *, int tokens, int generated);
     void (*dequantize)(nx_type, const uint8_t *row, int width, float *out);
     void (*read_through)(nx_pool *, const uint8_t *data, size_t size);
     nx_weighing (*weigh)(const float *logits, int count, float sharpness, float *weights);

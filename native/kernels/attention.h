@@ -12,12 +12,12 @@ enum {
 
 typedef struct { const nx_step *step; const nx_attention *op; int group, items_per_head; } attention_job;
 
-static void norm_and_rotate(const attention_job *j, nx_buffer from, nx_norm norm, int token, int head, float *out) {
+static void norm_and_rotate(const attention_job *j, nx_buffer from, nx_norm norm, int token, int column, float *out) {
     const nx_attention *op = j->op;
-    from.data += head * op->head_size;
+    from.data += column;
     evaluate(&(nx_source){.value = from, .norm = norm, .width = op->head_size}, token, out);
     const int count = op->rope_pairs;
-    const float *restrict turn = j->step->rope + (size_t)token * 2 * count;
+    const float *restrict turn = j->step->rope + 2 * ((size_t)token * j->step->rope_pairs + op->first_pair);
 #define ROTATE(first, second)                                        \
     for (int i = 0; i < count; i++) {                                \
         float a = out[first], b = out[second];                       \
@@ -38,9 +38,13 @@ static void store_item(const void *job, int item) {
         while (token >= run->first_token + run->count) run++;
         int position = run->position + token - run->first_token, slot = position % BLOCK;
         uint8_t *keys = keys_in(op->kv_type, op, run, kv_head, position);
-        const float *value = op->v.data + token * op->v.stride + kv_head * op->head_size;
-        float key[LARGEST_HEAD];
-        norm_and_rotate(j, op->k, op->k_norm, token, kv_head, key);
+        const float *value = row_of(op->v, token) + kv_head * op->head_size;
+        float key[LARGEST_HEAD], normed[LARGEST_HEAD];
+        norm_and_rotate(j, op->k, op->k_norm, token, kv_head * op->head_size, key);
+        if (op->norms_values) {
+            normalize(value, op->head_size, op->head_size, op->v_eps, normed);
+            value = normed;
+        }
         if (op->kv_type == NX_KV_F16) store_token(NX_KV_F16, key, value, op->head_size, keys, slot);
         else store_token(NX_KV_Q8_0, key, value, op->head_size, keys, slot);
     }
@@ -83,18 +87,25 @@ INLINE void multiply_stored(nx_kv_type type, product p, int rows, int vectors, b
 typedef struct {
     _Alignas(64) float q[QUERIES * LARGEST_HEAD], out[QUERIES * LARGEST_HEAD], scores[QUERIES][SEGMENT];
     float largest[QUERIES], total[QUERIES];
-    int visible[QUERIES];  // positions that each may see
+    int first[QUERIES], stop[QUERIES];  // of the positions that each may see
     int count;
 } query_tile;
 
-// Turns a query's first `width` scores into weights, of which only `visible` count.
-INLINE void update_softmax(query_tile *tile, int query, int visible, int width, int head_size) {
+// Turns a query's scores for the `width` positions from `start` into weights.
+INLINE void update_softmax(query_tile *tile, int query, int start, int width, int head_size) {
+    const int first = tile->first[query] - start, stop = tile->stop[query] - start;
     float *scores = tile->scores[query];
+    if (first >= width) {
+        memset(scores, 0, width * sizeof(float));
+        return;
+    }
     floats largest = splat(tile->largest[query]), total = splat(0);
     for (int i = 0; i < width; i += LANES) {
         floats score = load_floats(scores + i);
-        if (i + LANES > visible)
-            store_floats(scores + i, score = choose(lane_numbers() < visible - i, score, splat(-INFINITY)));
+        if (i < first || i + LANES > stop) {
+            ints visible = (lane_numbers() >= first - i) & (lane_numbers() < stop - i);
+            store_floats(scores + i, score = choose(visible, score, splat(-INFINITY)));
+        }
         largest = larger(largest, score);
     }
     float now_largest = largest_lane(largest);
@@ -153,32 +164,44 @@ INLINE void attend(nx_kv_type type, const nx_attention *op, const nx_run *run, i
     const int size = op->head_size;
     for (; start < stop; start += SEGMENT) {
         const int count = min(SEGMENT, stop - start), blocks = divide_up(count, BLOCK);
+        const int gone = max(0, tile->first[0] - start) / BLOCK;  // blocks that the window has passed
         // What is read, in order: the segment's keys, its values, the next segment's first keys.
         const uint8_t *order[2 * SEGMENT / BLOCK + 1];
-        for (int b = 0; b < blocks; b++) {
+        for (int b = gone; b < blocks; b++) {
             order[b] = keys_in(type, op, run, kv_head, start + b * BLOCK);
-            order[blocks + b] = order[b] + side_bytes(type, size);
+            order[blocks - gone + b] = order[b] + side_bytes(type, size);
         }
-        order[2 * blocks] = keys_in(type, op, run, kv_head, min(start + SEGMENT, stop - 1));
+        order[2 * blocks - gone] = keys_in(type, op, run, kv_head, min(start + SEGMENT, stop - 1));
 
-        for (int b = 0; b < blocks; b++) score_block(type, tile, b, order[b], order[b + 1], size);
-        for (int query = 0; query < tile->count; query++)
-            update_softmax(tile, query, tile->visible[query] - start, blocks * BLOCK, size);
-        for (int b = 0; b < blocks; b++)
-            mix_block(type, tile, b, order[blocks + b], order[blocks + b + 1], size, min(BLOCK, count - b * BLOCK));
+        for (int b = gone; b < blocks; b++) score_block(type, tile, b, order[b], order[b + 1], size);
+        for (int query = 0; query < tile->count; query++) update_softmax(tile, query, start, blocks * BLOCK, size);
+        const uint8_t **values = order + blocks - gone;
+        for (int b = gone; b < blocks; b++)
+            mix_block(type, tile, b, values[b], values[b + 1], size, min(BLOCK, count - b * BLOCK));
     }
+}
+
+INLINE int first_seen(const nx_attention *op, int position) {
+    return op->window ? max(0, position + 1 - op->window) : 0;
+}
+
+// Segments begin at the same positions for every query, so that its sums never depend on its tile.
+INLINE int first_segment(const nx_attention *op, int position) { return first_seen(op, position) / SEGMENT * SEGMENT; }
+
+INLINE int span_of(const attention_job *j, const nx_run *run) {
+    return run->position + run->count - first_segment(j->op, run->position);
 }
 
 // A generated token has few queries, so its context is cut into parts to keep the threads busy.
 // The cut depends on its position alone.
 INLINE int part_positions(const attention_job *j, const nx_run *run) {
-    int length = run->position + run->count;
+    int length = span_of(j, run);
     if (run->first_token >= j->step->generated) return length;
     return max(SMALLEST_PART, divide_up(length, NX_MOST_CONTEXT_PARTS * SEGMENT) * SEGMENT);
 }
 
 INLINE int parts_of(const attention_job *j, const nx_run *run) {
-    return divide_up(run->position + run->count, part_positions(j, run));
+    return divide_up(span_of(j, run), part_positions(j, run));
 }
 
 INLINE int items_of(const attention_job *j, const nx_run *run) {
@@ -191,6 +214,11 @@ INLINE float *partial_of(const attention_job *j, int token, int head, int part) 
     return (float *)j->step->workspace + index * (j->op->head_size + 2);
 }
 
+INLINE void store_output(const nx_attention *op, int token, int head, int d, floats value) {
+    if (op->gated) value = times_sigmoid(value, load_floats(row_of(op->q, token) + (2 * head + 1) * op->head_size + d));
+    store_floats(row_of(op->out, token) + head * op->head_size + d, value);
+}
+
 static void attend_item(const void *job, int item) {
     const attention_job *j = job;
     const nx_attention *op = j->op;
@@ -198,7 +226,6 @@ static void attend_item(const void *job, int item) {
     const nx_run *run = j->step->runs;
     for (item %= j->items_per_head; item >= items_of(j, run); run++) item -= items_of(j, run);
     const int parts = parts_of(j, run), part = item % parts, first_query = item / parts * QUERIES;
-    const float score_scale = (float)(1 / sqrt(size));
 
     query_tile tile;
     int tokens[QUERIES], heads[QUERIES];
@@ -207,26 +234,34 @@ static void attend_item(const void *job, int item) {
         int in_run = (first_query + i) / j->group;
         tokens[i] = run->first_token + in_run;
         heads[i] = kv_head * j->group + (first_query + i) % j->group;
-        tile.visible[i] = run->position + (op->causal ? in_run + 1 : run->count);
+        tile.first[i] = first_seen(op, run->position + in_run);
+        tile.stop[i] = run->position + (op->causal ? in_run + 1 : run->count);
         tile.largest[i] = -INFINITY;
         tile.total[i] = 0;
-        norm_and_rotate(j, op->q, op->q_norm, tokens[i], heads[i], tile.q + i * size);
+        norm_and_rotate(j, op->q, op->q_norm, tokens[i], heads[i] * size << op->gated, tile.q + i * size);
+        const int periods = (run->position + in_run) / op->growth_period;
+        const float scale = op->growth ? op->scale * (1 + op->growth * log1pf(periods)) : op->scale;
+        for (int d = i * size; d < (i + 1) * size; d += LANES) {
+            store_floats(tile.q + d, load_floats(tile.q + d) * scale);
+            store_floats(tile.out + d, splat(0));
+        }
     }
-    for (int d = 0; d < tile.count * size; d += LANES) {
-        store_floats(tile.q + d, load_floats(tile.q + d) * score_scale);
-        store_floats(tile.out + d, splat(0));
-    }
-    const int start = part * part_positions(j, run);
-    const int stop = min(start + part_positions(j, run), tile.visible[tile.count - 1]);
+    const int start = first_segment(op, run->position + first_query / j->group) + part * part_positions(j, run);
+    const int stop = min(start + part_positions(j, run), tile.stop[tile.count - 1]);
     if (op->kv_type == NX_KV_F16) attend(NX_KV_F16, op, run, kv_head, start, stop, &tile);
     else attend(NX_KV_Q8_0, op, run, kv_head, start, stop, &tile);
 
     for (int i = 0; i < tile.count; i++) {
-        float *out = parts > 1 ? partial_of(j, tokens[i], heads[i], part)
-                               : op->out.data + tokens[i] * op->out.stride + heads[i] * size;
-        float factor = parts > 1 ? 1 : 1 / tile.total[i];
-        for (int d = 0; d < size; d += LANES) store_floats(out + d, load_floats(tile.out + i * size + d) * factor);
-        if (parts > 1) out[size] = tile.largest[i], out[size + 1] = tile.total[i];
+        const float *out = tile.out + i * size;
+        if (parts == 1) {
+            const float factor = 1 / tile.total[i];
+            for (int d = 0; d < size; d += LANES)
+                store_output(op, tokens[i], heads[i], d, load_floats(out + d) * factor);
+            continue;
+        }
+        float *partial = partial_of(j, tokens[i], heads[i], part);
+        memcpy(partial, out, size * sizeof(float));
+        partial[size] = tile.largest[i], partial[size + 1] = tile.total[i];
     }
 }
 
@@ -248,7 +283,7 @@ static void merge_item(const void *job, int item) {
             floats sum = splat(0);
             for (int part = 0; part < parts; part++)
                 sum = multiply_add(splat(shares[part]), load_floats(partial_of(j, token, head, part) + d), sum);
-            store_floats(j->op->out.data + token * j->op->out.stride + head * size + d, sum / total);
+            store_output(j->op, token, head, d, sum / total);
         }
     }
 }
@@ -260,7 +295,7 @@ static void run_attention(nx_pool *pool, const nx_step *step, const nx_attention
         job.items_per_head += items_of(&job, run);
         any_cut |= parts_of(&job, run) > 1;
     }
-    for_each_item(pool, store_item, &job, op->kv_heads * divide_up(step->tokens, BLOCK));
+    if (op->k.data) for_each_item(pool, store_item, &job, op->kv_heads * divide_up(step->tokens, BLOCK));
     for_each_item(pool, attend_item, &job, op->kv_heads * job.items_per_head);
     if (any_cut) for_each_item(pool, merge_item, &job, op->kv_heads * step->generated);
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "vector.h"
 
-enum { BLOCK = NX_KV_BLOCK_TOKENS, KV_GROUP = NX_KV_GROUP_VALUES, LARGEST_HEAD = 256, HALF_NAN = 0x7e00 };
+enum { BLOCK = NX_KV_BLOCK_TOKENS, KV_GROUP = NX_KV_GROUP_VALUES, LARGEST_HEAD = 512, HALF_NAN = 0x7e00 };
 
 INLINE int element_bytes(nx_kv_type type) { return type == NX_KV_F16 ? 2 : 1; }
 INLINE int scale_count(nx_kv_type type, int size) { return type == NX_KV_F16 ? 0 : divide_up(size, KV_GROUP); }
@@ -17,7 +17,8 @@ INLINE floats load_elements(nx_kv_type type, const uint8_t *from) {
 }
 
 INLINE uint8_t *keys_in(nx_kv_type type, const nx_attention *op, const nx_run *run, int kv_head, int position) {
-    return run->kv_blocks[position / BLOCK] + op->kv_offset + (size_t)kv_head * 2 * side_bytes(type, op->head_size);
+    uint8_t *block = (op->window ? run->window_blocks : run->kv_blocks)[position / BLOCK];
+    return block + op->kv_offset + (size_t)kv_head * 2 * side_bytes(type, op->head_size);
 }
 
 // One token's key or value.

@@ -61,23 +61,28 @@ static void dequantize(nx_type type, const uint8_t *row, int width, float *out) 
 
 typedef struct {
     const nx_linear *op;
+    const int32_t *source_rows;  // of each token; null if they are in order
     const type_kernels *kernels;
-    int decode_tokens, prompt_tokens, tile_tokens, item_rows, items[NX_MOST_MATRICES];
+    int decode_tokens, prompt_tokens, tile_tokens, quantize_items, multiply_items, item_rows, items[NX_MOST_MATRICES];
     size_t token_bytes;
     uint8_t *decode_inputs, *prompt_inputs;
 } linear_job;
+
+INLINE source_row open_token(const linear_job *j, int token) {
+    return open_row(&j->op->source, j->source_rows ? j->source_rows[token] : token);
+}
 
 // An item is a decode token, or a tile of prompt tokens, whose records share cache lines.
 static void quantize_item(const void *job, int item) {
     const linear_job *j = job;
     if (item < j->decode_tokens) {
-        source_row row = open_row(&j->op->source, item);
+        source_row row = open_token(j, item);
         j->kernels->quantize(&row, j->decode_inputs + item * j->token_bytes, 0, 0);
         return;
     }
     int first = (item - j->decode_tokens) * j->tile_tokens;
     for (int token = first; token < min(first + j->tile_tokens, j->prompt_tokens); token++) {
-        source_row row = open_row(&j->op->source, j->decode_tokens + token);
+        source_row row = open_token(j, j->decode_tokens + token);
         j->kernels->quantize(&row, j->prompt_inputs, j->prompt_tokens, token);
     }
 }
@@ -102,22 +107,32 @@ static void multiply_item(const void *job, int item) {
                      matrix->out.data + j->decode_tokens * matrix->out.stride);
 }
 
-static void run_linear(nx_pool *pool, const nx_step *step, const nx_linear *op) {
+// The quantized tokens go to `inputs`, which must hold input_bytes.
+static linear_job plan_linear(const nx_linear *op, int decode_tokens, int prompt_tokens, uint8_t *inputs) {
     const format f = format_of(op->type);
     linear_job job = {
         .op = op,
         .kernels = &kernels_by_type[op->type],
-        .decode_tokens = op->per_output ? step->outputs : step->generated,
-        .prompt_tokens = op->per_output ? 0 : step->tokens - step->generated,
+        .decode_tokens = decode_tokens,
+        .prompt_tokens = prompt_tokens,
         .tile_tokens = tile_tokens(f),
+        .quantize_items = decode_tokens + divide_up(prompt_tokens, tile_tokens(f)),
+        .item_rows = max(prompt_tokens ? PANEL_ROWS : 0, decode_tokens ? 2 * DECODE_PAIRS : 0),
         .token_bytes = decode_token_bytes(f, op->source.width),
-        .decode_inputs = step->workspace,
+        .decode_inputs = inputs,
     };
-    job.prompt_inputs = job.decode_inputs + job.decode_tokens * job.token_bytes;
-    job.item_rows = max(job.prompt_tokens ? PANEL_ROWS : 0, job.decode_tokens ? 2 * DECODE_PAIRS : 0);
-    if (!job.item_rows) return;
-    int items = 0;
-    for (int i = 0; i < op->matrix_count; i++) items += job.items[i] = divide_up(op->matrices[i].rows, job.item_rows);
-    for_each_item(pool, quantize_item, &job, job.decode_tokens + divide_up(job.prompt_tokens, job.tile_tokens));
-    for_each_item(pool, multiply_item, &job, items);
+    job.prompt_inputs = inputs + decode_tokens * job.token_bytes;
+    for (int i = 0; job.item_rows && i < op->matrix_count; i++)
+        job.multiply_items += job.items[i] = divide_up(op->matrices[i].rows, job.item_rows);
+    return job;
+}
+
+// The first rows are for the decode kernels.
+INLINE int decode_rows_in(const nx_step *step, bool per_output) { return per_output ? step->outputs : step->generated; }
+
+static void run_linear(nx_pool *pool, const nx_step *step, const nx_linear *op) {
+    const int decoded = decode_rows_in(step, op->per_output);
+    const linear_job job = plan_linear(op, decoded, rows_in(step, op->per_output) - decoded, step->workspace);
+    for_each_item(pool, quantize_item, &job, job.quantize_items);
+    for_each_item(pool, multiply_item, &job, job.multiply_items);
 }

@@ -1,6 +1,9 @@
-// An op's input, norm(activation(gate) * value), and the ops that only evaluate one.
+// An op's input, norm(activation(gate) * value).
 #pragma once
 #include "vector.h"
+
+INLINE float *row_of(nx_buffer buffer, size_t token) { return buffer.data + token * buffer.stride; }
+INLINE int rows_in(const nx_step *step, bool per_output) { return per_output ? step->outputs : step->tokens; }
 
 // One token's row of a source, ready to be read from any column.
 typedef struct {
@@ -20,28 +23,43 @@ INLINE floats normal_cdf(floats x) {
     return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
+INLINE floats times_sigmoid(floats factor, floats x) { return factor / (1.0f + exponential(-x)); }
+
 INLINE floats gated(const source_row *row, int column) {
     floats value = load_some(row->value + column, row->width - column, 0);
     if (!row->gate) return value;
     floats gate = load_some(row->gate + column, row->width - column, 0);
-    if (row->activation == NX_SILU) return gate / (1.0f + exponential(-gate)) * value;
+    if (row->activation == NX_SILU) return times_sigmoid(gate, gate) * value;
+    if (row->activation == NX_IDENTITY) return gate * value;
+    if (row->activation == NX_GELU_TANH)
+        return times_sigmoid(gate, gate * multiply_add(gate * gate, splat(0.0713548163f), splat(1.59576912f))) * value;
     if (row->activation == NX_NORMAL_CDF) return normal_cdf(gate) * value;
     return choose(gate < 0.0f, splat(0), gate * gate) * value;
 }
 
-INLINE source_row open_row(const nx_source *source, size_t token) {
-    source_row row = {source->value.data + token * source->value.stride,
-                      source->gate.data ? source->gate.data + token * source->gate.stride : NULL,
-                      source->norm.weight, source->activation, source->width, 1};
-    if (row.norm_weight) {
-        floats squares[4] = {0};
-        for (int column = 0; column < row.width; column += 4 * LANES) EACH(i, 4) {
-            floats x = gated(&row, column + i * LANES);
-            squares[i] = multiply_add(x, x, squares[i]);
-        }
-        float total = sum_of_lanes(squares[0] + squares[1] + (squares[2] + squares[3]));
-        row.norm_factor = (float)(1 / sqrt((double)total / row.width + source->norm.eps));
+static float sum_of_squares(const source_row *row) {
+    floats squares[4] = {0};
+    for (int column = 0; column < row->width; column += 4 * LANES) EACH(i, 4) {
+        floats x = gated(row, column + i * LANES);
+        squares[i] = multiply_add(x, x, squares[i]);
     }
+    return sum_of_lanes(squares[0] + squares[1] + (squares[2] + squares[3]));
+}
+
+// 1 / sqrt(sum(x²) / divisor + eps)
+INLINE float inverse_length(const source_row *row, int divisor, float eps) {
+    return (float)(1 / sqrt((double)sum_of_squares(row) / divisor + eps));
+}
+
+INLINE void normalize(const float *values, int count, int divisor, float eps, float *out) {
+    const float factor = inverse_length(&(source_row){.value = values, .width = count}, divisor, eps);
+    for (int i = 0; i < count; i += LANES) store_floats(out + i, load_floats(values + i) * factor);
+}
+
+INLINE source_row open_row(const nx_source *source, size_t token) {
+    source_row row = {row_of(source->value, token), source->gate.data ? row_of(source->gate, token) : NULL,
+                      source->norm.weight, source->activation, source->width, 1};
+    if (row.norm_weight) row.norm_factor = inverse_length(&row, row.width, source->norm.eps);
     return row;
 }
 
@@ -56,32 +74,4 @@ static void evaluate(const nx_source *source, size_t token, float *out) {
     source_row row = open_row(source, token);
     for (int column = 0; column < row.width; column += LANES)
         store_some(out + column, row.width - column, read_row(&row, column));
-}
-
-typedef struct { const nx_step *step; const nx_select *op; } select_job;
-
-static void select_row(const void *job, int output) {
-    const select_job *j = job;
-    int row = j->op->per_output ? output : j->step->output_rows[output];
-    evaluate(&j->op->source, row, j->op->out.data + output * j->op->out.stride);
-}
-
-static void run_select(nx_pool *pool, const nx_step *step, const nx_select *op) {
-    for_each_item(pool, select_row, &(select_job){step, op}, step->outputs);
-}
-
-static void layer_norm_row(const void *job, int token) {
-    const nx_layer_norm *op = job;
-    const int width = op->source.width;
-    float *row = op->source.value.data + token * op->source.value.stride;
-    floats sums = splat(0);
-    for (int i = 0; i < width; i += LANES) sums += load_some(row + i, width - i, 0);
-    const float mean = sum_of_lanes(sums) / width;
-    for (int i = 0; i < width; i++) row[i] -= mean;
-    evaluate(&op->source, token, row);
-    for (int i = 0; i < width; i++) row[i] += load_float((const float *)op->bias + i);
-}
-
-static void run_layer_norm(nx_pool *pool, const nx_step *step, const nx_layer_norm *op) {
-    for_each_item(pool, layer_norm_row, op, step->tokens);
 }

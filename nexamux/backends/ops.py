@@ -129,6 +129,9 @@ class Attention:
     v_eps: float | None = None  # each head of v is normed with this, and no weight
     scale: float | None = None  # of the scores, in place of 1/sqrt(head size)
     gated: bool = False  # q is [query, gate] for each head, whose output is multiplied by sigmoid(gate)
+    # A query's scores are also multiplied by 1 + growth * log(1 + position // growth_period).
+    growth: float = 0.0
+    growth_period: int = 1
 
     @property
     def heads(self) -> int:
@@ -280,12 +283,13 @@ class Evaluate:
     accumulate: bool = False
     factor: float = 1.0
     cap: float = 0.0  # if not 0, the result x becomes cap * tanh(x / cap)
+    row_gate: Buffer | None = None  # one column wide: the source is first multiplied by its sigmoid
 
     def tensors(self) -> list[Tensor]:
         return self.source.tensors()
 
     def buffers(self) -> list[Buffer]:
-        return [*self.source.buffers(), self.out]
+        return [*self.source.buffers(), self.out, *([self.row_gate] if self.row_gate else [])]
 
 
 @dataclass(frozen=True, eq=False)

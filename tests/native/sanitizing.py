@@ -16,6 +16,7 @@ sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 from nexamux.backends import linux  # noqa: E402
 from nexamux.backends.cpu import device, scratch  # noqa: E402
 from nexamux.backends.cpu.kernels import ffi  # noqa: E402
+from nexamux.backends.program import Store  # noqa: E402
 from nexamux.sizes import round_up  # noqa: E402
 
 _runtime = ctypes.CDLL(None)
@@ -33,12 +34,12 @@ class GuardedRunner(device.CPURunner):
         self.plan = scratch.plan_scratch(owner.kernels, program, owner.budget_bytes)
         self.weights = address(self._mapping.start), round_up(file.end, PAGESIZE)
         poison(*self.weights)
-        for unit in program.units:
-            for tensor in unit.tensors():
+        for unit in range(program.expert_units(program.layers - 1).stop):
+            for tensor in program.tensors_of(unit):
                 unpoison(self.weights[0] + tensor.offset, tensor.nbytes)
 
-    def new_kv_block(self):
-        used = self._program.block_bytes(0)
+    def new_kv_block(self, store=Store.KV):
+        used = self._program.block_bytes(store)
         memory = linux.anonymous_memory(2 * used + PAGESIZE)
         poison(address(memory) + used, len(memory) - used)
         return self.restore_kv_block(memory)

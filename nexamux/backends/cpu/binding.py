@@ -5,12 +5,32 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from nexamux.backends.cpu.kernels import CData, ffi, lib, native_type
-from nexamux.backends.cpu.scratch import Scratch, stride
-from nexamux.backends.ops import Attention, Buffer, LayerNorm, Linear, Norm, Op, Projection, Select, Source
+from nexamux.backends.cpu.scratch import Scratch, expert_shape, stride
+from nexamux.backends.ops import (
+    Attention,
+    Buffer,
+    Convolution,
+    DeltaNet,
+    Evaluate,
+    Experts,
+    LayerNorm,
+    Linear,
+    Norm,
+    Op,
+    Projection,
+    Rotate,
+    Select,
+    Source,
+    Stack,
+)
 from nexamux.backends.program import Program
 from nexamux.weights.tensor import Tensor
 
 Fields = dict[str, Any]
+
+
+def _copied(source: object, *names: str) -> Fields:
+    return {name: getattr(source, name) for name in names}
 
 
 class Binding:
@@ -22,6 +42,12 @@ class Binding:
         units = [[fields for op in unit.ops for fields in self._op(op)] for unit in program.units]
         self.ops = ffi.new("nx_op[]", [fields for unit in units for fields in unit])
         self.first_op = [0, *accumulate(map(len, units))]
+        self.experts_op = {  # by layer; the op before it routes, and the one after it mixes
+            layer: self.first_op[layer] + index
+            for layer, unit in enumerate(units)
+            for index, fields in enumerate(unit)
+            if fields["kind"] == lib.NX_EXPERTS
+        }
 
     def _op(self, op: Op) -> Iterator[Fields]:
         match op:
@@ -29,10 +55,24 @@ class Binding:
                 yield from ({"kind": lib.NX_LINEAR, "linear": fields} for fields in self._linears(op))
             case Attention():
                 yield {"kind": lib.NX_ATTENTION, "attention": self._attention(op)}
+            case Convolution():
+                yield {"kind": lib.NX_CONVOLUTION, "convolution": self._convolution(op)}
+            case DeltaNet():
+                yield {"kind": lib.NX_DELTA_NET, "delta_net": self._delta_net(op)}
+            case Experts():
+                fields = self._experts(op)
+                yield from (
+                    {"kind": kind, "experts": fields} for kind in (lib.NX_ROUTE, lib.NX_EXPERTS, lib.NX_MIX)
+                )
             case Select():
-                source = self._source(Source(op.value, norm=op.norm))
-                fields = {"source": source, "per_output": op.value.per_output, "out": self._buffer(op.out)}
-                yield {"kind": lib.NX_SELECT, "select": fields}
+                yield {"kind": lib.NX_SELECT, "select": self._rows(Source(op.value, norm=op.norm), op.out)}
+            case Evaluate():
+                fields = self._rows(op.source, op.out) | _copied(op, "accumulate", "factor", "cap")
+                fields["row_gate"] = self._buffer(op.row_gate)
+                yield {"kind": lib.NX_EVALUATE, "evaluate": fields}
+            case Rotate():
+                fields = {"signs": ffi.from_buffer("float[]", op.rotation.signs), "block": op.rotation.block}
+                yield {"kind": lib.NX_ROTATE, "rotate": self._rows(op.source, op.out) | fields}
             case LayerNorm():
                 fields = {
                     "source": self._source(Source(op.value, norm=op.norm)),
@@ -68,12 +108,16 @@ class Binding:
     def _attention(self, op: Attention) -> Fields:
         program = self._program
         return {
-            **{name: self._buffer(getattr(op, name)) for name in ("q", "k", "v", "out")},
+            **self._buffers(op, "q", "k", "v", "out"),
+            **_copied(op, "heads", "gated", "growth", "growth_period"),
+            **_copied(op.cache, "head_size", "window"),
+            "kv_heads": op.cache.heads,
             "q_norm": self._norm(op.q_norm),
             "k_norm": self._norm(op.k_norm),
-            "heads": op.heads,
-            "kv_heads": op.cache.heads,
-            "head_size": op.cache.head_size,
+            "norms_values": op.v_eps is not None,
+            "v_eps": op.v_eps or 0,
+            "scale": op.score_scale,
+            "first_pair": program.first_pairs[op.rope],
             "rope_pairs": len(op.rope.frequencies),
             "rope_interleaved": op.rope.interleaved,
             "causal": not program.encoder_context,
@@ -81,10 +125,52 @@ class Binding:
             "kv_offset": program.offsets[op.cache],
         }
 
+    def _convolution(self, op: Convolution) -> Fields:
+        return {
+            "source": self._source(op.source),
+            "weights": self._tensor(op.weights),
+            "taps": op.weights.columns,
+            "silu": op.silu,
+            "out": self._buffer(op.out),
+            "state_offset": self._program.offsets[op],
+        }
+
+    def _delta_net(self, op: DeltaNet) -> Fields:
+        return {
+            **self._buffers(op, "qkv", "alpha", "beta", "gate", "out"),
+            **_copied(op, "heads", "key_heads", "head_size", "grouped"),
+            "rates": self._tensor(op.rates),
+            "alpha_bias": self._tensor(op.alpha_bias),
+            "norm": self._norm(op.norm),
+            "state_offset": self._program.offsets[op],
+        }
+
+    def _experts(self, op: Experts) -> Fields:
+        def stack(matrices: Stack) -> Fields:
+            return {"first": self._tensor(matrices.first), "stride": matrices.stride_bytes}
+
+        return self._rows(op.source, op.out) | {
+            "shape": expert_shape(op),
+            "logits": self._buffer(op.logits),
+            "gate": stack(op.gate),
+            "up": stack(op.up),
+            "down": stack(op.down),
+            "scales": self._tensor(op.scales),
+            "activation": op.activation.value,
+            "accumulate": op.accumulate,
+        }
+
+    def _rows(self, source: Source, out: Buffer) -> Fields:
+        return {
+            "source": self._source(source),
+            "per_output": source.value.per_output,
+            "out": self._buffer(out),
+        }
+
     def _source(self, source: Source) -> Fields:
         return {
             "value": self._buffer(source.value),
-            "gate": self._buffer(source.gate) if source.gate else {},
+            "gate": self._buffer(source.gate),
             "activation": source.activation.value,
             "norm": self._norm(source.norm),
             "width": source.value.width,
@@ -93,9 +179,14 @@ class Binding:
     def _norm(self, norm: Norm | None) -> Fields:
         return {"weight": self._tensor(norm.weight), "eps": norm.eps} if norm else {}
 
-    def _buffer(self, buffer: Buffer, first_column: int = 0) -> Fields:
-        start = ffi.cast("float *", self._scratch_start + self._scratch.buffers[buffer])
-        return {"data": start + first_column, "stride": stride(buffer)}
+    def _buffers(self, op: Op, *names: str) -> Fields:
+        return {name: self._buffer(getattr(op, name)) for name in names}
+
+    def _buffer(self, buffer: Buffer | None, first_column: int = 0) -> Fields:
+        if not buffer:
+            return {}
+        start = ffi.cast("float *", self._scratch_start + self._scratch.buffers[buffer.whole])
+        return {"data": start + buffer.first_column + first_column, "stride": stride(buffer.whole)}
 
     def _tensor(self, tensor: Tensor | None) -> CData:
         return self._weights + tensor.offset if tensor else ffi.NULL

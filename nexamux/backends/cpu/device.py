@@ -14,7 +14,7 @@ from nexamux.backends.cpu.mapping import Mapping, extents
 from nexamux.backends.cpu.pool import Pool
 from nexamux.backends.cpu.scratch import MOST_BYTES, plan_scratch, stride
 from nexamux.backends.device import Costs, Step
-from nexamux.backends.ops import Buffer
+from nexamux.backends.ops import Buffer, Experts
 from nexamux.backends.program import Program, Store
 from nexamux.errors import DeviceError, ModelError
 from nexamux.sizes import round_up
@@ -35,9 +35,18 @@ class CPUDevice:
 
     def costs(self, program: Program, budget_bytes: int) -> Costs:
         scratch = plan_scratch(self.kernels, program, budget_bytes)
-        unit_bytes = tuple(sum(stop - start for start, stop in extents(unit)) for unit in program.units)
+        experts = tuple(_expert_bytes(unit.experts) for unit in program.units[: program.layers])
         return Costs(
-            unit_bytes, _kv_block_bytes(program), scratch.size, scratch.step_tokens, scratch.step_outputs
+            unit_bytes=tuple(
+                sum(stop - start for start, stop in extents(unit.tensors())) for unit in program.units
+            ),
+            kv_block_bytes=_block_bytes(program, Store.KV),
+            window_block_bytes=_block_bytes(program, Store.WINDOW),
+            state_bytes=_block_bytes(program, Store.STATE),
+            expert_bytes=experts if any(experts) else (),
+            scratch_bytes=scratch.size,
+            step_tokens=scratch.step_tokens,
+            step_outputs=scratch.step_outputs,
         )
 
     def adopt_thread(self) -> None:
@@ -60,8 +69,13 @@ class CPUDevice:
         self.pool.close()
 
 
-def _kv_block_bytes(program: Program) -> int:
-    return round_up(program.block_bytes(Store.KV), PAGESIZE)
+def _block_bytes(program: Program, store: Store) -> int:
+    return round_up(program.block_bytes(store), PAGESIZE)
+
+
+def _expert_bytes(op: Experts | None) -> int:
+    """Wherever in a page its matrices begin."""
+    return sum(round_up(matrix.nbytes, PAGESIZE) + PAGESIZE for matrix in op.matrices(0)) if op else 0
 
 
 class CPURunner:
@@ -81,7 +95,10 @@ class CPURunner:
         self._mapping = Mapping(program, file, device.pool)
         scratch_start = ffi.from_buffer("uint8_t[]", device.scratch)
         self._binding = Binding(program, self._mapping.start, scratch, scratch_start)
-        self._step = ffi.new("nx_step *", {"workspace": scratch_start + scratch.workspace})
+        self._step = ffi.new(
+            "nx_step *", {"workspace": scratch_start + scratch.workspace, "rope_pairs": program.rope_pairs}
+        )
+        self._block_bytes = [_block_bytes(program, store) for store in Store]
         self._step_arrays: list[CData] = []  # kept alive while the step points to them
         self._kv_blocks: dict[int, mmap] = {}  # by address, which is the handle
 
@@ -93,7 +110,7 @@ class CPURunner:
 
     def new_kv_block(self, store: Store = Store.KV) -> int:
         try:
-            memory = linux.anonymous_memory(_kv_block_bytes(self._program), populate=True)
+            memory = linux.anonymous_memory(self._block_bytes[store], populate=True)
         except OSError as error:
             raise DeviceError(f"The system gave no memory for a KV block: {error.strerror}.") from error
         return self.restore_kv_block(memory)
@@ -111,16 +128,18 @@ class CPURunner:
         return address
 
     def begin(self, step: Step) -> None:
-        tables = [ffi.new("uintptr_t[]", list(run.kv_blocks)) for run in step.runs]
-        runs = []
+        self._step_arrays, runs, sequences = [], [], []
         tokens = generated = 0
-        for run, table in zip(step.runs, tables, strict=True):
-            blocks = ffi.cast("uint8_t **", table)
+        for run in step.runs:
+            blocks = self._table(run.kv_blocks), self._table(run.window_blocks)
+            if self._block_bytes[Store.STATE]:
+                states = run.state if run.position else 0, run.next_state
+                sequences.append((tokens, run.count, *(ffi.cast("uint8_t *", state) for state in states)))
             if run.generated:
-                runs += [(tokens + i, 1, run.position + i, blocks) for i in range(run.count)]
+                runs += [(tokens + i, 1, run.position + i, *blocks) for i in range(run.count)]
                 generated += run.count
             else:
-                runs.append((tokens, run.count, run.position, blocks))
+                runs.append((tokens, run.count, run.position, *blocks))
             tokens += run.count
         output_rows = step.output_rows
         native = self._step
@@ -131,24 +150,29 @@ class CPURunner:
             ffi.new("int32_t[]", output_rows),
             ffi.from_buffer("float[]", self._program.rope_table(step.positions)),
         )
-        self._step_arrays = [*tables, *arrays]
+        self._step_arrays += arrays
+        if sequences:
+            native.sequence_count = len(sequences)
+            native.sequences = self._kept(ffi.new("nx_sequence[]", sequences))
         self._hidden[:tokens] = step.hidden
 
     def run(self, first_unit: int, stop_unit: int) -> None:
-        first, stop = self._binding.first_op[first_unit], self._binding.first_op[stop_unit]
-        device = self._device
-        lib.nx_run_ops(
-            device.kernels, device.pool.handle, self._step, self._binding.ops + first, stop - first
-        )
+        self._run_ops(self._binding.first_op[first_unit], self._binding.first_op[stop_unit])
 
     def route(self, layer: int) -> NDArray[np.int32]:
-        raise NotImplementedError
+        self._run_ops(self._binding.first_op[layer], self._binding.experts_op[layer])
+        count = len(self._program.expert_units(layer))
+        return np.frombuffer(ffi.buffer(self._step.workspace, 4 * count), np.int32).copy()
 
     def run_experts(self, layer: int, experts: Sequence[int]) -> None:
-        raise NotImplementedError
+        wanted = ffi.new("bool[]", len(self._program.expert_units(layer)))
+        for expert in experts:
+            wanted[expert] = True
+        at = self._binding.experts_op[layer]
+        self._run_ops(at, at + 1, wanted)
 
     def mix(self, layer: int) -> None:
-        raise NotImplementedError
+        self._run_ops(self._binding.experts_op[layer] + 1, self._binding.first_op[layer + 1])
 
     def finish(self) -> NDArray[np.float32]:
         if self._mapping.faulted:
@@ -157,3 +181,16 @@ class CPURunner:
 
     def close(self) -> None:
         self._mapping.close()
+
+    def _run_ops(self, first: int, stop: int, experts: CData = ffi.NULL) -> None:
+        device, self._step.experts = self._device, experts
+        lib.nx_run_ops(
+            device.kernels, device.pool.handle, self._step, self._binding.ops + first, stop - first
+        )
+
+    def _table(self, blocks: Sequence[int]) -> CData:
+        return ffi.cast("uint8_t **", self._kept(ffi.new("intptr_t[]", list(blocks)))) if blocks else ffi.NULL
+
+    def _kept(self, array: CData) -> CData:
+        self._step_arrays.append(array)
+        return array

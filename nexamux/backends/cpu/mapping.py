@@ -2,20 +2,23 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
+from functools import cache
 from mmap import PAGESIZE
 
 from nexamux.backends.cpu.kernels import ffi, lib
 from nexamux.backends.cpu.pool import Pool
-from nexamux.backends.program import Program, Unit
+from nexamux.backends.program import Program
 from nexamux.errors import ModelError
 from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
+from nexamux.weights.tensor import Tensor
 
 
-def extents(unit: Unit) -> list[tuple[int, int]]:
-    """The whole pages that a unit's tensors touch, as (start, stop) in bytes."""
+def extents(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """The whole pages that tensors touch, as (start, stop) in bytes."""
     merged: list[tuple[int, int]] = []
-    for offset, nbytes in sorted((tensor.offset, tensor.nbytes) for tensor in unit.tensors()):
+    for offset, nbytes in sorted((tensor.offset, tensor.nbytes) for tensor in tensors):
         start, stop = offset - offset % PAGESIZE, round_up(offset + nbytes, PAGESIZE)
         if merged and start <= merged[-1][1]:
             start, stop = merged[-1][0], max(stop, merged.pop()[1])
@@ -34,7 +37,7 @@ class Mapping:
                 self.close()
             raise ModelError(f"It can't be mapped: {reason}.")
         self.start = self._native.data
-        self._extents = [extents(unit) for unit in program.units]
+        self._extents = cache(lambda unit: extents(program.tensors_of(unit)))
         self._edge_users: Counter[int] = Counter()  # neighbouring extents share their end pages
 
     @property
@@ -42,12 +45,12 @@ class Mapping:
         return bool(self._native.faulted)
 
     def page_in(self, unit: int) -> None:
-        for start, stop in self._extents[unit]:
+        for start, stop in self._extents(unit):
             self._edge_users.update({start, stop - PAGESIZE})
             lib.nx_populate(self._pool.handle, self._native, start, stop)
 
     def evict(self, unit: int) -> None:
-        for start, stop in self._extents[unit]:
+        for start, stop in self._extents(unit):
             self._edge_users.subtract({start, stop - PAGESIZE})
             first = start + PAGESIZE * bool(self._edge_users[start])
             end = stop - PAGESIZE * bool(self._edge_users[stop - PAGESIZE])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from mmap import PAGESIZE
 
-from nexamux.backends.cpu.kernels import CData, lib, native_type
-from nexamux.backends.ops import Attention, Buffer, Linear
+from nexamux.backends.cpu.kernels import CData, ffi, lib, native_type
+from nexamux.backends.ops import Attention, Buffer, Experts, Linear
 from nexamux.backends.program import Program
 from nexamux.sizes import round_up
 
@@ -31,6 +31,12 @@ def stride(buffer: Buffer) -> int:
     return (round_up(buffer.width, 16) // 16 | 1) * 16
 
 
+def expert_shape(op: Experts) -> tuple[int, ...]:
+    """An `nx_expert_shape`."""
+    up, down = op.up.first, op.down.first
+    return op.count, op.used, up.columns, up.rows, down.rows, native_type(up.type), native_type(down.type)
+
+
 def _step_sizes(program: Program) -> list[tuple[int, int]]:
     """An encoder takes each text whole, so its steps go up to its context."""
     usual, outputs = _STEP_SIZES[0]
@@ -42,7 +48,8 @@ def plan_scratch(kernels: CData, program: Program, budget_bytes: int) -> Scratch
     """The largest step that fits in the budget's share. Its size grows smoothly with the budget,
     so that more budget never leaves less room for KV."""
     allowed = min(budget_bytes // _PARTS_OF_BUDGET, MOST_BYTES)
-    ops = [op for unit in program.units for op in unit.ops]
+    ops = program.ops
+    shapes = {expert_shape(op) for op in ops if isinstance(op, Experts)}
     matrices = {
         (p.matrix.type, p.matrix.columns) for op in ops if isinstance(op, Linear) for p in op.projections
     }
@@ -55,12 +62,15 @@ def plan_scratch(kernels: CData, program: Program, budget_bytes: int) -> Scratch
         for buffer in program.buffers:
             buffers[buffer] = end
             end += 4 * stride(buffer) * (outputs if buffer.per_output else tokens)
-        # The workspace holds a matrix's quantized input, or attention's partial results.
+        # The workspace holds a matrix's quantized input, attention's partial results, or the experts' rows.
         partials = 4 * outputs * lib.NX_MOST_CONTEXT_PARTS * part_floats
         inputs = [
             lib.nx_input_bytes(kernels, native_type(t), width, tokens, outputs) for t, width in matrices
         ]
-        size = round_up(end + max([partials, *inputs]), PAGESIZE)
+        experts = [
+            lib.nx_experts_bytes(kernels, ffi.new("nx_expert_shape *", s), tokens, outputs) for s in shapes
+        ]
+        size = round_up(end + max([partials, *inputs, *experts]), PAGESIZE)
         if size <= allowed:
             break
     return Scratch(tokens, outputs, buffers, end, size if tokens == sizes[0][0] else max(size, allowed))
