@@ -21,6 +21,22 @@ class DeviceStatus(Struct):
     staged_bytes: int = 0  # weights that wait in pinned host memory, outside `used_bytes`
     kv_bytes: int = 0
     notice: str | None = None  # why its budget has shrunk, or why it is out of use
+    node: str | None = None  # in `Status.nodes`, if it is a cluster's
+
+
+class NodeStatus(Struct):
+    """A machine of a cluster."""
+
+    name: str
+    address: str
+    state: Literal["starting", "up", "lost", "refused"] = "starting"
+    notice: str | None = None  # why it is not up
+    version: str = ""  # of its NexaMux
+    hop_seconds: float = 0  # an empty round trip, when it joined
+    link_bytes_per_second: float = 0
+    fetched_bytes: int = 0  # weights sent to it since it joined
+    cache_bytes: int = 0  # of those, and earlier ones, on its disk
+    cache_budget_bytes: int = 0
 
 
 class Placement(Struct):
@@ -32,6 +48,7 @@ class Placement(Struct):
     resident_bytes: int
     kv_bytes: int
     paged_in_bytes: int
+    replica: int = 0  # which copy of the model, where a cluster runs several
 
 
 class Prefill(Struct):
@@ -65,6 +82,7 @@ class ModelStatus(Struct):
     paged_in_bytes: int = 0  # since start, wherever it was placed
     expires_in: float | None = None  # seconds until its TTL runs out
     embeds: bool = False  # and so can't chat
+    replicas: int = 1  # with more, what is said of weights and units is of the first
 
 
 class Rejection(Struct):
@@ -108,3 +126,4 @@ class Status(Struct):
     aliases: list[Alias] = []
     unread: int = 0  # files whose headers are still to be read, and so are not in `models`
     problems: list[str] = []  # settings that are not in force, and why
+    nodes: list[NodeStatus] = []
