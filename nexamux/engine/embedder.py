@@ -27,8 +27,8 @@ class Embedder(Generation):
     def advance(self, count: int, rows: NDArray[np.float32]) -> None:
         self.computed += count
         if not self.prompt_left:
-            assert self.model.pooling
-            self.vector = self.model.pooling.of(rows)
+            assert self.served.pooling
+            self.vector = self.served.pooling.of(rows)
             if not np.isfinite(self.vector).all():
-                raise ModelError(f"{self.model.name} gave values that are not finite; it may be damaged.")
+                raise ModelError(f"{self.served.name} gave values that are not finite; it may be damaged.")
             self._finish("stop")

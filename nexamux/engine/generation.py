@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from nexamux.backends.program import Store
 from nexamux.engine.guesser import Guesser
 from nexamux.engine.model import Model
 from nexamux.engine.request import Ending, Event, Failed, Finished, PromptScored, Request, Score, Token
@@ -25,6 +26,7 @@ class Generation(Progress):
         length = len(request.prompt)
         first_output = 0 if request.score_prompt else length - 1
         super().__init__(list(request.prompt), length, model=model, first_output=first_output)
+        self.served = model  # whichever replica runs it
         self.cached_tokens: int | None = None
         self.first_token_at = self.last_token_at = 0.0
         self.over = False
@@ -32,6 +34,10 @@ class Generation(Progress):
         self._listener = emit
         tokenizer = load_tokenizer(model.file)
         self._stop_tokens = frozenset() if request.ignore_eos else tokenizer.stop_tokens | request.stop_tokens
+        if model.program.window or model.program.block_bytes(Store.STATE):
+            # The first end of a turn closes the system prompt.
+            ends = (at for at, token in enumerate(self.tokens) if token in tokenizer.stop_tokens and at)
+            self.opening_tokens = next(ends, 0)
         self._text = TextStream(tokenizer, request.stop, request.continues_text, request.layout)
         self._constraint = request.constraint.fresh() if request.constraint else None
         self._sampler = Sampler(request.sampling)
@@ -55,7 +61,7 @@ class Generation(Progress):
 
     def note_admission(self) -> None:
         """What a paused sequence finds of its own KV doesn't count as reused."""
-        if self.cached_tokens is None:
+        if self.cached_tokens is None and self.kv_blocks:
             self.cached_tokens = self.computed
 
     def fail(self, error: NexaMuxError) -> None:
@@ -130,6 +136,7 @@ class Generation(Progress):
     def _finish(self, reason: Ending) -> None:
         self.over = True
         parts, met = self._text.finish(), self._text.stop_string
+        self.ends_cleanly = met is None
         if met is not None:
             reason = "stop"
         elif reason == "stop" and self._text.made_calls:

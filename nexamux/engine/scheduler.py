@@ -5,6 +5,7 @@ so the oldest always finishes. One that is held counts as the youngest of all. A
 replies first, then to the shortest prompts.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,14 @@ from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.engine.extras import Extras
 from nexamux.engine.request import Timing
 from nexamux.engine.turns import Turns
-from nexamux.memory.fit import blocks_for
-from nexamux.memory.kv import Block, Cached, KVStore
+from nexamux.memory.blocks import Block, Worth
+from nexamux.memory.cached import Cached
+from nexamux.memory.kv import KVStore
 from nexamux.memory.pager import Pager
+from nexamux.memory.prefixes import Prefix
 from nexamux.memory.spread import Spread
 
 # A step can't be interrupted, so prompts are cut into chunks that take about this long.
@@ -46,12 +50,13 @@ class Progress(Cached):
     timed_until: float = 0.0
 
     @property
-    def missing_blocks(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.kv_blocks)
-
-    @property
     def prompt_left(self) -> int:
         return max(0, self.prompt_tokens - self.computed)
+
+    @property
+    def prompt_unplanned(self) -> int:
+        """What is left beyond the steps that are under way."""
+        return max(0, self.prompt_tokens - (self.writes[-1].stop if self.writes else self.computed))
 
 
 S = TypeVar("S", bound=Progress)
@@ -60,9 +65,11 @@ S = TypeVar("S", bound=Progress)
 @dataclass(frozen=True, slots=True)
 class Work(Generic[S]):
     sequence: S
-    count: int  # tokens from `computed` on, and then guesses
+    count: int  # tokens from `position` on, and then guesses
     outputs: int
     generated: bool
+    keeps_state: bool = False  # it writes another, and the one that it starts from stays
+    checkpoint: Worth | None = None  # of the state that it writes
 
 
 @dataclass(slots=True)
@@ -106,78 +113,96 @@ class Scheduler(Generic[S]):
             self._chunks[model] = tokens - tokens % _CHUNK_MULTIPLE or max(tokens, _SMALLEST_CHUNK)
 
     def plan(self) -> Plan[S] | None:
-        """None if every sequence is held or parked."""
+        """None if every sequence is held or parked, or waits for a step that is under way."""
+        models = self._turns.models
+        return self._first_plan(self._turns.order(fit_together(models)) if len(models) > 1 else models)
+
+    def plan_for(self, model: Spread, most_prompt_tokens: int = sys.maxsize) -> Plan[S] | None:
+        """Whether or not it is this model's turn."""
+        return self._first_plan([model], most_prompt_tokens)
+
+    def _first_plan(self, models: Iterable[Spread], most_prompt_tokens: int = sys.maxsize) -> Plan[S] | None:
         line: list[S] = []
         held: list[S] = []
         for sequence in self.sequences:  # another thread may change `held`, so it is read once
             (held if sequence.held or sequence.parked else line).append(sequence)
-        if line:
-            models = self._turns.models
-            for model in models if len(models) == 1 else self._turns.order(_fit_together(models)):
-                plan = self._plan_for(model, line, held)
-                if plan.work or plan.admitted:
-                    return plan
+        for model in models:
+            plan = self._plan_for(model, line, held, most_prompt_tokens)
+            if plan.work or plan.admitted:
+                return plan
         return None
 
-    def _plan_for(self, model: Spread, line: list[S], held: list[S]) -> Plan[S]:
+    def _plan_for(self, model: Spread, line: list[S], held: list[S], most_prompt_tokens: int) -> Plan[S]:
         overdrawn = any(part.pager.busy_kv_bytes > part.kv_room_beside_pins for part in model.parts)
         plan: Plan[S] = Plan()
         ready: list[S] = []
-        taken_blocks = passed_over = 0
+        under_way: list[S] = []  # that have no more to do until a step comes back
+        waiting: list[S] = []
+        taken = (0, 0, 0)  # blocks of each store
+        passed_over = 0
         for age, sequence in enumerate(line):
             if len(ready) == model.step_outputs:
                 break
             if sequence.model is not model or sequence in plan.paused:
                 continue
-            if not (overdrawn or sequence.missing_blocks):
+            if sequence.writes and not sequence.prompt_unplanned:
+                under_way.append(sequence)
+                continue
+            if not (overdrawn or sequence.missing_blocks or (sequence.window and sequence.missing_windows)):
                 ready.append(sequence)
                 continue
-            stored: list[Block] = []
-            if not sequence.kv_blocks:
-                if passed_over >= _MOST_PASSED_OVER:
-                    continue
-                stored = self._kv.stored(model, sequence, sequence.first_output)
+            shelf = self._kv.shelf(model)
+            if sequence.kv_blocks:
+                own, shared = (sequence.missing_blocks, sequence.missing_windows, 0), set()
+            elif passed_over < _MOST_PASSED_OVER:
                 passed_over += 1
-                if _should_wait(sequence, len(stored) * KV_BLOCK_TOKENS, ready):
+                prefix = shelf.longest_prefix(sequence, sequence.first_output, partial=not shelf.only_kv)
+                if _should_wait(sequence, prefix, ready + under_way):
+                    waiting.append(sequence)
                     continue
-            shared = {block for block in stored if block.users}
-            wanted_blocks = taken_blocks + sequence.missing_blocks - len(shared)
+                own, shared = shelf.wanted_blocks(sequence, prefix), prefix.in_use
+            else:
+                continue
+            wanted = (taken[0] + own[0], taken[1] + own[1], taken[2] + own[2])
             # A long sequence may take a pin's room, but not so as to crowd out an older one that may not.
-            shortest = blocks_for(min(len(each.tokens) for each in (sequence, *ready)))
-            lacking = {
-                part.pager: part.pager.busy_kv_bytes
-                + wanted_blocks * part.costs.kv_block_bytes
-                - part.kv_room(shortest)
-                for part in model.parts
-            }
+            lacking = shelf.lacking(model, wanted, min(len(each.tokens) for each in (sequence, *ready)))
             if (paused := _pauses(lacking, plan.paused, line[age + 1 :] + held, shared)) is None:
                 continue
-            plan.paused, taken_blocks = paused, wanted_blocks
+            plan.paused, taken = paused, wanted
             if not sequence.kv_blocks:
                 plan.admitted = sequence
                 return plan
             ready.append(sequence)
+        if not ready:
+            return plan
+        chunk = min(self._chunk_for(model, ready), most_prompt_tokens)
         share_out = _whole_texts if model.program.encoder_context else _share_out
-        plan.work = share_out(model, ready, self._chunk_for(model, ready))
+        plan.work = share_out(model, ready, chunk)
+        if ready[0].state or ready[0].window:
+            # One more pass costs a streamed model about as much as a chunk.
+            streamed = any(not work.generated for work in plan.work) and not fit_together([model])
+            pass_tokens = min(self._chunks.get(model, _EFFICIENT_CHUNK), model.step_tokens) * streamed
+            plan.work = Extras(model, self._kv.shelf(model), taken, waiting, pass_tokens).fit(plan.work)
         return plan
 
     def _chunk_for(self, model: Spread, ready: list[S]) -> int:
         chunk = self._chunks.get(model, _EFFICIENT_CHUNK)
         if len(self.sequences) == 1:
             chunk = max(chunk, _EFFICIENT_CHUNK)
-        left = sum(sequence.prompt_left for sequence in ready)
+        left = sum(sequence.prompt_unplanned for sequence in ready)
         return max(chunk, left) if left <= chunk * 1.2 else chunk  # a few tokens are not worth a pass
 
 
-def _fit_together(models: Iterable[Spread]) -> bool:
+def fit_together(models: Iterable[Spread], pager: Pager | None = None) -> bool:
+    """On one device, or on all of theirs."""
     weights: Counter[Pager] = Counter()
     scratch: Counter[Pager] = Counter()
-    for part in (part for model in models for part in model.parts):
+    for part in (part for model in models for part in model.parts if pager in (None, part.pager)):
         weights[part.pager] += 0 if part.pinned else part.weight_bytes
         scratch[part.pager] = max(scratch[part.pager], part.costs.scratch_bytes)
     return all(
-        size + pager.pinned_bytes + scratch[pager] + pager.busy_kv_bytes <= pager.ledger.budget_bytes
-        for pager, size in weights.items()
+        size + each.pinned_bytes + scratch[each] + each.busy_kv_bytes <= each.ledger.budget_bytes
+        for each, size in weights.items()
     )
 
 
@@ -189,11 +214,13 @@ def _pauses(
     short = Counter(lacking)
 
     def release(sequence: S) -> None:
-        for block in sequence.kv_blocks:
+        freed = [sequence.state] if sequence.state else []  # or its spare
+        for block in (*sequence.kv_blocks, *sequence.window_blocks):
             released[block] += 1
             if released[block] == block.users and block not in kept:
-                for piece in block.pieces:
-                    short[piece.tenant.pager] -= piece.size
+                freed.append(block)
+        for piece in (piece for block in freed for piece in block.pieces):
+            short[piece.tenant.pager] -= piece.size
 
     paused = paused.copy()
     for sequence in paused:
@@ -208,39 +235,39 @@ def _pauses(
     return paused if max(short.values()) <= 0 else None
 
 
-def _should_wait(sequence: Progress, stored_tokens: int, ready: list[S]) -> bool:
+def _should_wait(sequence: Progress, prefix: Prefix, ready: list[S]) -> bool:
     """Whether a prompt is better begun later: it is long and enough long ones are under way, or an older
-    one is about to compute a block that it can share."""
+    one is about to compute a block or a checkpoint that it can share."""
     reading, long = [other for other in ready if other.prompt_left], sequence.model.step_tokens
-    is_long = sequence.prompt_tokens - stored_tokens > long
+    is_long = sequence.prompt_tokens - prefix.tokens > long
     if is_long and sum(other.prompt_left > long for other in reading) >= _MOST_LONG_PROMPTS:
         return True
     if not sequence.keeps_kv:  # it shares nothing, and needs no KV until the next step has room for it
         ahead = sum(other.prompt_left for other in reading if other.prompt_left <= long)
         return not is_long and ahead + sequence.prompt_tokens > long
-    end = stored_tokens + KV_BLOCK_TOKENS
     return any(
-        other.computed < end <= min(other.prompt_tokens, sequence.first_output)
+        max(other.computed, prefix.tokens) < end <= min(other.prompt_tokens, sequence.first_output)
         and other.tokens[:end] == sequence.tokens[:end]
         for other in reading
+        for end in (prefix.matched + KV_BLOCK_TOKENS, *other.marks)
     )
 
 
 def _share_out(model: Spread, ready: list[S], chunk: int) -> list[Work[S]]:
     """A run never crosses the end of its prompt, since the kernels differ on either side of it."""
     tokens_left, slots_left = model.step_tokens, model.step_outputs
-    oldest_prompt = next((sequence for sequence in ready if sequence.prompt_left), None)
+    oldest_prompt = next((sequence for sequence in ready if sequence.prompt_unplanned), None)
     # However many short prompts arrive, the oldest keeps half of the chunk.
-    reserved = min(min(chunk, tokens_left) // 2, oldest_prompt.prompt_left) if oldest_prompt else 0
+    reserved = min(min(chunk, tokens_left) // 2, oldest_prompt.prompt_unplanned) if oldest_prompt else 0
     works = []
-    for sequence in sorted(ready, key=lambda sequence: sequence.prompt_left):
-        start, generated = sequence.computed, not sequence.prompt_left
-        if generated:
+    for sequence in sorted(ready, key=lambda sequence: sequence.prompt_unplanned):
+        start = sequence.position
+        if generated := start >= sequence.prompt_tokens:
             count = min(len(sequence.tokens) - start, tokens_left, slots_left)
         else:
             reserved *= sequence is not oldest_prompt
             scored = max(0, sequence.first_output - start) + slots_left
-            count = min(sequence.prompt_left, min(chunk, tokens_left) - reserved, scored)
+            count = min(sequence.prompt_tokens - start, min(chunk, tokens_left) - reserved, scored)
         if count > 0 and slots_left:
             outputs = max(0, start + count - max(start, sequence.first_output))
             works.append(Work(sequence, count, outputs, generated))

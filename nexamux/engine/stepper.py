@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nexamux.backends.device import Run, Step
+from nexamux.backends.device import Step
+from nexamux.engine.runs import prepare
 from nexamux.engine.scheduler import Plan, Progress, S
 from nexamux.memory.kv import KVStore
 
@@ -14,12 +15,7 @@ Floats = NDArray[np.float32]
 
 def admit(kv: KVStore, sequence: Progress) -> None:
     """For the selected model. The last position is always computed, since its logits are wanted."""
-    try:
-        kv.reuse(sequence.model, sequence, sequence.first_output)
-        kv.grow(sequence.model, sequence, sequence.missing_blocks)
-    except Exception:
-        kv.release(sequence)  # some of its blocks may still be spilled
-        raise
+    kv.admit(sequence.model, sequence, sequence.first_output)
 
 
 def run_step(kv: KVStore, plan: Plan[S], embed: Callable[[Sequence[int]], Floats]) -> list[Floats]:
@@ -27,27 +23,18 @@ def run_step(kv: KVStore, plan: Plan[S], embed: Callable[[Sequence[int]], Floats
     model = plan.work[0].sequence.model
     tokens = []
     for work in plan.work:
-        sequence, start = work.sequence, work.sequence.computed
-        if missing := sequence.missing_blocks:
-            kv.grow(model, sequence, missing)
+        sequence, start = work.sequence, work.sequence.position
         known = sequence.tokens[start : start + work.count]
         tokens += known + sequence.guesses[: work.count - len(known)]
     values = embed(tokens)  # the hidden state from range to range, and at last the logits
-    for at, part in enumerate(model.parts):
-        is_last = part is model.parts[-1]
-        runs = [
-            Run(
-                work.sequence.computed,
-                work.count,
-                work.sequence.kv_handles[at],
-                work.generated,
-                work.outputs if is_last else 0,
-                work.sequence.candidates,
-            )
-            for work in plan.work
-        ]
-        with part.pager:
-            values = part.pager.run(Step(runs, values))
+    try:
+        for part, runs in zip(model.parts, prepare(kv, plan.work), strict=True):
+            with part.pager:
+                values = part.pager.run(Step(runs, values))
+    except Exception:
+        for work in plan.work:
+            kv.abandon(work.sequence)
+        raise
     rows = []
     for work in plan.work:
         count = work.count if model.program.encoder_context else work.outputs

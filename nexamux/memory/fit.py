@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nexamux.backends.device import Costs, Device
@@ -39,8 +40,12 @@ class Footprint(NamedTuple):
 
     def bytes_for(self, tokens: int) -> int:
         blocks = blocks_for(tokens)
-        windows = min(blocks, most_window_blocks(self.window)) * self.window_block_bytes
-        return blocks * self.kv_block_bytes + windows + self.state_bytes * (tokens > 0)
+        return self.bytes_of((blocks, min(blocks, most_window_blocks(self.window)), tokens > 0))
+
+    def bytes_of(self, blocks: Sequence[int]) -> int:
+        """For so many of each store."""
+        kv, windows, states = blocks
+        return kv * self.kv_block_bytes + windows * self.window_block_bytes + states * self.state_bytes
 
     def tokens_in(self, room_bytes: int) -> int:
         """The longest sequence that fits, which is `sys.maxsize` if it stops growing in time."""
@@ -57,7 +62,8 @@ class Footprint(NamedTuple):
 def working_bytes(costs: Costs, pinned_bytes: int = 0, pinned: bool = False) -> int:
     """The least that a model runs in, apart from KV: its scratch, all pinned weights, and unless it is
     pinned itself, a slot to stream its units through."""
-    return costs.scratch_bytes + pinned_bytes + (0 if pinned else max(costs.unit_bytes))
+    slot = max(costs.unit_bytes) + max(costs.expert_bytes, default=0)  # experts pass a layer one at a time
+    return costs.scratch_bytes + pinned_bytes + (0 if pinned else slot)
 
 
 def tokens_that_fit(

@@ -1,24 +1,18 @@
-"""KV blocks: shared by prefix, kept after their request ends, and spilled to host memory under pressure.
+"""Sequences' blocks, from admission to release: shared by prefix, and kept after their request ends."""
 
-A full block is found by a digest of all the tokens up to its end, and is never written again. A
-sequence's last, partial block is kept too, for the next one that starts the same way to take over.
-Each model has its own index, so KV never passes between different weights.
-
-A block has a piece on each device that runs some of the model's layers. Pieces spill one by one, as
-their own device needs the room, but a block is dropped whole.
-"""
-
-import time
-from array import array
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.memory.blocks import Block, Origin, Pool, Worth
+from nexamux.memory.cached import Cached, Write, first_window_block
+from nexamux.memory.fit import blocks_for
 from nexamux.memory.ledger import Ledger
+from nexamux.memory.marks import marks_for, marks_over
+from nexamux.memory.prefixes import Index, Prefix, Shelf, key_before, key_of
 from nexamux.memory.staging import Staging
+from nexamux.memory.states import States
 from nexamux.memory.tenant import Tenant
 
 if TYPE_CHECKING:
@@ -26,247 +20,233 @@ if TYPE_CHECKING:
     from nexamux.memory.spread import Spread
 
 
-@dataclass(eq=False, slots=True)
-class Piece:
-    """A block's KV for one range of layers."""
-
-    tenant: Tenant
-    handle: int  # valid unless `spilled`
-    spilled: object = None
-
-    @property
-    def size(self) -> int:
-        return self.tenant.costs.kv_block_bytes
-
-
-@dataclass(eq=False, slots=True)
-class Block:
-    model: "Spread"
-    pieces: list[Piece]
-    users: int = 1
-    idle_since: float = 0.0
-    key: bytes = b""  # once full
-    parent: bytes = b""  # of a kept partial block, the key of the one before
-    tokens: Sequence[int] = ()  # of a kept partial block
-    prompt_tokens: int = 0  # of the sequence that wrote it
-
-
-@dataclass(eq=False)
-class Cached:
-    """What a sequence has in KV."""
-
-    tokens: list[int]
-    prompt_tokens: int
-    computed: int = 0  # positions whose KV is stored
-    kv_blocks: list[Block] = field(default_factory=list)
-    kv_handles: list[list[int]] = field(default_factory=list)  # of those, for each range
-    keeps_kv: bool = True  # else its blocks are never shared, and are freed when it lets them go
-
-
-@dataclass
-class _Index:
-    full: dict[bytes, Block] = field(default_factory=dict)
-    partial: defaultdict[bytes, list[Block]] = field(default_factory=lambda: defaultdict(list))
-
-
-def _key(parent: bytes, tokens: Sequence[int], index: int) -> bytes:
-    own = array("I", tokens[index * KV_BLOCK_TOKENS : (index + 1) * KV_BLOCK_TOKENS])
-    return blake2b(parent + own.tobytes(), digest_size=20).digest()
-
-
-def _usable(block: Block, sequence: Cached, most_tokens: int) -> int:
-    """A paused reply resumes only on KV that the same kernels made, so that its text can't change."""
-    alike = block.prompt_tokens == sequence.prompt_tokens
-    return most_tokens if alike else min(most_tokens, sequence.prompt_tokens)
-
-
 class KVStore:
+    """What allocates is for the selected model."""
+
     def __init__(self, host: Ledger, staging: Staging) -> None:
-        self._host = host
-        self._staging = staging
-        self._indexes: defaultdict[Spread, _Index] = defaultdict(_Index)
-        # Of blocks with no user: least recently used first, and a sequence's last before its first.
-        self._idle: defaultdict[Pager, dict[Piece, Block]] = defaultdict(dict)
-        self._spilled: dict[Block, None] = {}  # in whole or in part
+        self._pool = Pool(host, staging)
+        self._states = States(self._pool)
+        self._shelves: WeakKeyDictionary[Spread, Shelf] = WeakKeyDictionary()
 
-    def stored(self, model: "Spread", sequence: Cached, most_tokens: int) -> list[Block]:
-        """The full blocks that a sequence could start with, on the device or spilled."""
-        blocks: list[Block] = []
-        while True:
-            key = _key(blocks[-1].key if blocks else b"", sequence.tokens, len(blocks))
-            block = self._indexes[model].full.get(key)
-            if not block or (len(blocks) + 1) * KV_BLOCK_TOKENS > _usable(block, sequence, most_tokens):
-                return blocks
-            blocks.append(block)
+    def shelf(self, model: "Spread") -> Shelf:
+        return self._shelves.get(model) or self._shelves.setdefault(model, Shelf(model))
 
-    def reuse(self, model: "Spread", sequence: Cached, most_tokens: int) -> None:
-        """Starts a sequence off with the longest prefix that is stored."""
-        for block in self.stored(model, sequence, most_tokens):
-            self._use(block, sequence, KV_BLOCK_TOKENS)
-        index, blocks = self._indexes[model], sequence.kv_blocks
-        parent = blocks[-1].key if blocks else b""
+    def admit(self, model: "Spread", sequence: Cached, most_tokens: int) -> None:
+        """Starts a sequence off with the longest prefix that is stored, and the blocks that it must hold."""
+        shelf = self.shelf(model)
+        prefix = shelf.longest_prefix(sequence, most_tokens)
+        # Making room for scratch may have dropped the window or state that the plan counted on.
+        wanted = shelf.wanted_blocks(sequence, prefix)
+        if not shelf.only_kv and max(shelf.lacking(model, wanted, len(sequence.tokens)).values()) > 0:
+            return
+        if not sequence.origin:
+            sequence.origin, sequence.resumed = _origin(sequence, prefix), prefix.tokens
+            if not shelf.only_kv and sequence.keeps_kv and most_tokens:
+                sequence.marks = marks_for(sequence, prefix)
+        try:
+            self._reuse(model, shelf, sequence, prefix)
+            self.grow(model, sequence, 0)
+            if shelf.states:
+                self._states.begin(model, shelf.states, sequence)
+        except Exception:
+            self.release(sequence)  # some of its blocks may still be spilled
+            raise
 
-        def shared(block: Block) -> int:
-            wanted = sequence.tokens[
-                sequence.computed : min(
-                    _usable(block, sequence, most_tokens), sequence.computed + len(block.tokens)
-                )
-            ]
-            return next((i for i, token in enumerate(wanted) if token != block.tokens[i]), len(wanted))
-
-        if (best := max(index.partial.get(parent, ()), key=shared, default=None)) and (count := shared(best)):
-            self._unlist(best)
-            self._use(best, sequence, count)
-        for piece in (piece for block in blocks for piece in block.pieces):
-            if piece.spilled is not None:
-                self._restore(piece)
-        sequence.kv_handles = [
-            [block.pieces[at].handle for block in blocks] for at in range(len(model.parts))
-        ]
-
-    def grow(self, model: "Spread", sequence: Cached, count: int) -> None:
+    def grow(self, model: "Spread", sequence: Cached, stop: int) -> None:
+        """Gives an admitted sequence the blocks that it must hold, and windows for a run up to `stop`."""
+        shelf = self.shelf(model)
         if not sequence.kv_blocks:
             sequence.kv_handles = [[] for _ in model.parts]
-        for _ in range(count):
-            sequence.kv_blocks.append(block := self._new_block(model))
-            for handles, piece in zip(sequence.kv_handles, block.pieces, strict=True):
-                handles.append(piece.handle)
+        for _ in range(sequence.missing_blocks):
+            sequence.kv_blocks.append(block := self._pool.new(model, shelf.kv))
+            _add_handles(sequence.kv_handles, [block])
+        if shelf.windows:
+            for _ in range(max(sequence.missing_windows, blocks_for(stop) - sequence.window_stop)):
+                sequence.window_blocks.append(block := self._pool.new(model, shelf.windows))
+                _add_handles(sequence.window_handles, [block])
+
+    def write_state(
+        self, sequence: Cached, stop: int, elsewhere: bool, checkpoint: Worth | None
+    ) -> tuple[Block, Block]:
+        """Notes a run of a sequence that has a state. Returns the blocks that it is to read and write."""
+        source = sequence.writes[-1].state if sequence.writes else sequence.state
+        assert source
+        written = self._states.next_block(source, elsewhere)
+        sequence.writes.append(Write(sequence.position, stop, written, checkpoint))
+        if checkpoint:
+            sequence.checkpointed = stop
+        return source, written
 
     def share(self, sequence: Cached) -> None:
-        """Offers the blocks that have filled up to other sequences."""
+        """Once a run's result has been taken in. Offers what it has completed to other sequences."""
+        write = sequence.writes.pop(0) if sequence.writes else None
+        is_checkpoint = write and write.state and self._states.settle(sequence, write)
+        self._list_full(sequence)
+        if write and is_checkpoint:
+            assert write.state and write.checkpoint is not None
+            write.state.worth = write.checkpoint
+            self._list_last(sequence, write.state, sequence.computed // KV_BLOCK_TOKENS)
+            if write.checkpoint is Worth.SPARE:
+                self._states.roll(sequence)
+        if sequence.window:
+            while sequence.passed_windows < first_window_block(sequence.computed, sequence.window):
+                self._pass_window(sequence)
+
+    def abandon(self, sequence: Cached) -> None:
+        """For a sequence whose step failed. One with more than KV is paused, to resume from what is sound."""
+        if sequence.state or sequence.window_handles:
+            self.release(sequence)
+        sequence.writes.clear()
+
+    def release(self, sequence: Cached) -> None:
+        """Takes a sequence's blocks back, and keeps those that hold anything not stored already. They go last
+        first, so that under pressure a conversation gets shorter and stays usable."""
+        if sequence.state:
+            self._states.abandon(sequence)
+        sequence.writes.clear()
+        if not sequence.keeps_kv:
+            sequence.computed = 0
+        self._list_full(sequence)
+        blocks, superseded = sequence.kv_blocks, False
+        if state := sequence.state:
+            if sequence.computed and not sequence.spoilt:
+                state.worth = Worth.MAJOR
+                self._list_last(sequence, state, sequence.computed // KV_BLOCK_TOKENS)
+            self._states.end(sequence)
+        shelf = self.shelf(blocks[0].model) if blocks else None
+        while shelf and blocks:
+            at, block = len(blocks) - 1, blocks[-1]
+            if shelf.states and (checkpoint := shelf.states.full.get(block.key)):
+                self._rank_checkpoint(sequence, checkpoint, (at + 1) * KV_BLOCK_TOKENS, superseded)
+                superseded |= (at + 1) * KV_BLOCK_TOKENS <= sequence.resumed
+            if shelf.windows:
+                self._release_window(sequence, shelf.windows, at)
+            self._let_go(sequence, block, at)
+            if (twin := shelf.kv.full.get(block.key)) and twin is not block:
+                self._pool.rank(twin, Worth.MAJOR)
+            blocks.pop()
+        sequence.computed = sequence.passed_windows = 0
+        sequence.window_handles, sequence.rolling = [], None
+
+    def vacate(
+        self, pager: "Pager", needed_bytes: int, expired_before: float, tenant: Tenant | None = None
+    ) -> None:
+        """Gives up a device's idle blocks, all or one tenant's, until its ledger has `needed_bytes` free.
+        Where host memory is full, the oldest conversations are dropped, if idle since `expired_before`."""
+        self._pool.vacate(pager, needed_bytes, expired_before, tenant)
+
+    def forget(self, model: "Spread") -> None:
+        """Drops all the blocks of a model whose sequences hold none."""
+        self._pool.forget(model)
+        self._shelves.pop(model, None)
+
+    def _reuse(self, model: "Spread", shelf: Shelf, sequence: Cached, prefix: Prefix) -> None:
+        for block in (blocks := prefix.blocks):
+            self._pool.use(block)
+            if block.tokens:
+                block.index.remove(block)
+        sequence.computed, sequence.kv_blocks, sequence.state = prefix.tokens, prefix.kv_blocks, prefix.state
+        sequence.checkpointed = prefix.checkpointed
+        if shelf.windows:
+            sequence.window = shelf.window
+            sequence.passed_windows = first_window_block(prefix.tokens, shelf.window)
+            sequence.window_blocks.extend(prefix.window_blocks)
+            sequence.window_handles = [[0] * sequence.passed_windows for _ in model.parts]
+        for block in blocks:
+            self._pool.restore(block)
+        sequence.kv_handles = [[] for _ in model.parts]
+        _add_handles(sequence.kv_handles, sequence.kv_blocks)
+        _add_handles(sequence.window_handles, sequence.window_blocks)
+
+    def _list_full(self, sequence: Cached) -> None:
         blocks, full = sequence.kv_blocks, sequence.computed // KV_BLOCK_TOKENS * sequence.keeps_kv
         first = full
         while first and not blocks[first - 1].key:
             first -= 1
         for at in range(first, full):
-            block = blocks[at]
-            block.key = _key(blocks[at - 1].key if at else b"", sequence.tokens, at)
-            block.prompt_tokens = sequence.prompt_tokens
-            self._indexes[block.model].full.setdefault(block.key, block)
+            key = key_of(key_before(blocks, at), sequence.tokens, at)
+            self._list(sequence, blocks[at], key, at + 1)
+            if sequence.window_handles:
+                self._list(sequence, sequence.window_blocks[at - sequence.passed_windows], key, at + 1)
 
-    def release(self, sequence: Cached) -> None:
-        """Takes a sequence's blocks back, and keeps those that hold anything not stored already."""
-        if not sequence.keeps_kv:
-            sequence.computed = 0
-        self.share(sequence)
-        blocks, now = sequence.kv_blocks, time.monotonic()
-        while blocks:
-            block = blocks.pop()
-            block.users -= 1
-            if block.users:
-                continue
-            block.idle_since = now
-            for piece in block.pieces:
-                if piece.spilled is None:
-                    piece.tenant.pager.busy_kv_bytes -= piece.size
-                    self._idle[piece.tenant.pager][piece] = block
-                else:
-                    self._spilled[block] = None
-            index = self._indexes[block.model]
-            if block.key:
-                if index.full.setdefault(block.key, block) is not block:
-                    self._drop(block)
-            elif tokens := sequence.tokens[len(blocks) * KV_BLOCK_TOKENS : sequence.computed]:
-                block.parent = blocks[-1].key if blocks else b""
-                block.tokens, block.prompt_tokens = tokens, sequence.prompt_tokens
-                index.partial[block.parent].append(block)
-            else:
-                self._drop(block)
-        sequence.computed = 0
+    def _list(self, sequence: Cached, block: Block, key: bytes, stop_block: int) -> None:
+        """A block that is as a cold prefill makes it replaces one that isn't."""
+        assert sequence.origin
+        if not block.key:
+            block.key, block.origin = key, sequence.origin
+        listed = block.index.full.setdefault(key, block)
+        if listed.origin.exact_tokens < stop_block * KV_BLOCK_TOKENS <= block.origin.exact_tokens:
+            block.index.full[key] = block
+            if not listed.users:
+                self._pool.drop(listed)
 
-    def vacate(
-        self, pager: "Pager", needed_bytes: int, expired_before: float, tenant: Tenant | None = None
-    ) -> None:
-        """Spills a device's idle KV, all or one tenant's, until its ledger has `needed_bytes` free. Where
-        host memory is full, the oldest blocks are dropped, if they have been idle since `expired_before`."""
-        idle = self._idle[pager]
-        while pager.ledger.free_bytes < needed_bytes:
-            piece = next((piece for piece in idle if tenant in (None, piece.tenant)), None)
-            if piece is None:
-                return
-            block = idle[piece]
-            oldest = next(iter(self._spilled), block) if piece.size <= self._host.budget_bytes else block
-            self._staging.make_room(piece.size)
-            if piece.size <= self._host.free_bytes:
-                self._spill(block, piece)
-            elif oldest.idle_since < expired_before:
-                self._drop(oldest)
-            else:
-                return
+    def _list_last(self, sequence: Cached, block: Block, at: int) -> None:
+        """Lists what holds the tokens from the start of block `at` to `computed`."""
+        assert sequence.origin
+        parent = key_before(sequence.kv_blocks, at)
+        if tokens := sequence.tokens[at * KV_BLOCK_TOKENS : sequence.computed]:
+            block.parent, block.tokens, block.origin = parent, tokens, sequence.origin
+            block.index.partial.setdefault(parent, []).append(block)
+        else:
+            self._list(sequence, block, parent, at)
 
-    def forget(self, model: "Spread") -> None:
-        """Drops all the blocks of a model whose sequences hold none."""
-        idle = (block for part in model.parts for block in self._idle[part.pager].values())
-        for block in dict.fromkeys(block for block in (*idle, *self._spilled) if block.model is model):
-            self._drop(block)
-        self._indexes.pop(model, None)
+    def _let_go(self, sequence: Cached, block: Block, at: int) -> None:
+        if block.key:
+            block.index.full.setdefault(block.key, block)
+        elif at * KV_BLOCK_TOKENS < sequence.computed and sequence.keeps_kv:
+            self._list_last(sequence, block, at)
+        self._pool.let_go(block)
 
-    def _new_block(self, model: "Spread") -> Block:
-        pieces = []
-        try:
-            for part in model.parts:
-                with part.pager.taking_kv(part):
-                    pieces.append(Piece(part, part.runner.new_kv_block()))
-        except Exception:
-            for piece in pieces:
-                piece.tenant.pager.busy_kv_bytes -= piece.size
-                _free(piece)
-            raise
-        return Block(model, pieces)
+    def _pass_window(self, sequence: Cached) -> None:
+        at, block = sequence.passed_windows, sequence.window_blocks.popleft()
+        sequence.passed_windows += 1
+        if marks_over(sequence, at):
+            block.worth = Worth.MAJOR
+        self._let_go(sequence, block, at)
 
-    def _use(self, block: Block, sequence: Cached, tokens: int) -> None:
-        if not block.users:
-            self._spilled.pop(block, None)
-            for piece in block.pieces:
-                if piece.spilled is None:
-                    del self._idle[piece.tenant.pager][piece]
-                    piece.tenant.pager.busy_kv_bytes += piece.size
-        block.users += 1
-        sequence.kv_blocks.append(block)
-        sequence.computed += tokens
+    def _release_window(self, sequence: Cached, index: Index, at: int) -> None:
+        if sequence.passed_windows <= at < sequence.window_stop:
+            block = sequence.window_blocks.pop()
+            block.worth = Worth.MAJOR
+            self._let_go(sequence, block, at)
+        if listed := index.full.get(sequence.kv_blocks[at].key):
+            marks = marks_over(sequence, at)
+            listed.lasting |= any(marks)
+            # With one block more, the next turn may begin from a full one.
+            if marks or listed.lasting or at >= sequence.passed_windows - 1:
+                self._pool.rank(listed, Worth.MAJOR)
+            elif listed.worth is Worth.MAJOR and at * KV_BLOCK_TOKENS < sequence.resumed:
+                self._pool.rank(listed, Worth.MINOR)
 
-    def _spill(self, block: Block, piece: Piece) -> None:
-        tenant = piece.tenant
-        with self._host.charging(piece.size):
-            piece.spilled = tenant.runner.spill_kv_block(piece.handle)
-        del self._idle[tenant.pager][piece]
-        self._spilled[block] = None
-        tenant.pager.ledger.refund(piece.size)
-        tenant.kv_bytes -= piece.size
-        tenant.spilled_bytes += piece.size
+    def _rank_checkpoint(self, sequence: Cached, state: Block, position: int, superseded: bool) -> None:
+        """Of those from before a sequence began, the latest stays, in case its prompt is edited."""
+        state.lasting |= sequence.marks.get(position, False)
+        at_end = position == sequence.computed or (state is sequence.rolling and not sequence.ends_cleanly)
+        if (
+            at_end
+            or state.lasting
+            or position in sequence.marks
+            or (position <= sequence.resumed and not superseded)
+        ):
+            self._pool.rank(state, Worth.MAJOR)
+        elif superseded and state.worth is Worth.MAJOR:
+            self._pool.rank(state, Worth.MINOR)
 
-    def _restore(self, piece: Piece) -> None:
-        with piece.tenant.pager.taking_kv(piece.tenant):
-            piece.handle = piece.tenant.runner.restore_kv_block(piece.spilled)
-        self._unspill(piece)
 
-    def _unspill(self, piece: Piece) -> None:
-        piece.spilled = None
-        self._host.refund(piece.size)
-        piece.tenant.spilled_bytes -= piece.size
+def _origin(sequence: Cached, prefix: Prefix) -> Origin:
+    exact = sequence.prompt_tokens
+    stops = range(KV_BLOCK_TOKENS, prefix.tokens + KV_BLOCK_TOKENS, KV_BLOCK_TOKENS)
+    used = [
+        *zip(prefix.kv_blocks, stops, strict=True),
+        *zip(reversed(prefix.window_blocks), reversed(stops), strict=False),
+    ]
+    for block, stop in used + ([(prefix.state, prefix.tokens)] if prefix.state else []):
+        if block.origin.exact_tokens < min(stop, prefix.tokens):
+            exact = min(exact, block.origin.exact_tokens)
+    return Origin(sequence.prompt_tokens, exact)
 
-    def _drop(self, block: Block) -> None:
-        self._unlist(block)
-        self._spilled.pop(block, None)
+
+def _add_handles(handles: list[list[int]], blocks: Iterable[Block]) -> None:
+    for block in blocks:
         for piece in block.pieces:
-            if piece.spilled is None:
-                del self._idle[piece.tenant.pager][piece]
-                _free(piece)
-            else:
-                self._unspill(piece)
-
-    def _unlist(self, block: Block) -> None:
-        index = self._indexes[block.model]
-        if index.full.get(block.key) is block:
-            del index.full[block.key]
-        elif block.tokens:
-            index.partial[block.parent].remove(block)
-            if not index.partial[block.parent]:
-                del index.partial[block.parent]
-            block.tokens = ()
-
-
-def _free(piece: Piece) -> None:
-    piece.tenant.runner.free_kv_block(piece.handle)
-    piece.tenant.pager.ledger.refund(piece.size)
-    piece.tenant.kv_bytes -= piece.size
+            handles[piece.at].append(piece.handle)

@@ -19,6 +19,7 @@ class StrictProgram:
     def __init__(self, costs: Costs, is_last=True, encoder_context=0):
         self.encoder_context = encoder_context
         self.costs = costs
+        self.window = 0
         unit = SimpleNamespace(tensors=lambda: [SimpleNamespace(offset=0, nbytes=0)])
         self.units = [unit] * len(costs.unit_bytes)
         self.layers = len(self.units) - is_last
@@ -102,7 +103,7 @@ class StrictRunner:
         self.resident.remove(unit)
         self.device.allocate(-self.costs.unit_bytes[unit])
 
-    def new_kv_block(self):
+    def new_kv_block(self, store):
         return self.restore_kv_block((self.program, [None] * KV_BLOCK_TOKENS))
 
     def free_kv_block(self, block):
