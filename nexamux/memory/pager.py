@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from nexamux.backends.device import Device, Step
+from nexamux.backends.device import Device, Runner, Step
 from nexamux.backends.program import Store
+from nexamux.backends.remote import RemoteDevice
 from nexamux.errors import DeviceError, DeviceFullError
 from nexamux.memory.forecast import Forecast
 from nexamux.memory.history import History
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 
 # For this long, a conversation that can't be spilled is worth more than an idle model's weights.
 CONVERSATION_SECONDS = 600
+# After this many steps in a row, a model that fits takes others' room for experts that no token has chosen.
+SETTLED_STEPS = 128
+
+_STREAMED = "streamed: the model is larger than its room"
 
 
 class Pager:
@@ -33,6 +38,7 @@ class Pager:
 
     def __init__(self, device: Device, kv: KVStore, staging: Staging, history: History) -> None:
         self.device = device
+        self.remote = isinstance(device, RemoteDevice)
         self.ledger = Ledger(device.budget_bytes)  # whose budget shrinks if another program takes memory
         self.tenants: list[Tenant] = []  # that may hold memory; the selected one is last
         self.pinned_bytes = 0
@@ -49,6 +55,7 @@ class Pager:
         self._forecast: Forecast[Tenant] = Forecast()
         self._read_ahead = ReadAhead(staging.holds)
         self._busy: Collection[Spread] = ()
+        self._steps_in_a_row = 0  # of the selected tenant
 
     def __enter__(self) -> None:
         pass
@@ -62,6 +69,7 @@ class Pager:
         if self.tenants[-1:] != [tenant]:
             self.tenants = [*(other for other in self.tenants if other is not tenant), tenant]
             self._forecast.record(tenant)
+            self._steps_in_a_row = 0
         self._staging.touch(tenant, time.monotonic())
         self._busy = busy
         if (growth := tenant.costs.scratch_bytes - self.scratch_bytes) > 0:
@@ -81,31 +89,57 @@ class Pager:
         self.busy_kv_bytes += size
 
     def run(self, step: Step) -> NDArray[np.float32]:
+        return self.start(step).finish()
+
+    def start(self, step: Step) -> Runner:
         """Runs each stretch of resident units in one call, and pages the others in on the way."""
         tenant = self.tenants[-1]
         runner = tenant.runner
         stop = len(tenant.unit_bytes) if any(run.outputs for run in step.runs) else tenant.program.layers
-        kept = tenant.resident if tenant.resident.issuperset(range(stop)) else self._plan(tenant, stop)
+        self._steps_in_a_row += 1
+        if tenant.resident.issuperset(range(stop)) and tenant.resident_expert_bytes == tenant.expert_bytes:
+            runner.begin(step)
+            runner.run(0, stop)
+            return runner
+        kept, expert_room = self._plan(tenant, stop)
+        fits = tenant.expert_bytes <= expert_room
+        to_complete = self._layers_to_complete(tenant) if fits else 0
         runner.begin(step)
-        start = 0
-        missing = [unit for unit in range(stop) if unit not in tenant.resident]
-        for unit in self._read_ahead.through(tenant, missing):
-            if start < unit:
-                runner.run(start, unit)
-            self._page_in(tenant, unit)
-            start = unit
+        start, arrivals = 0, self._arrivals(tenant, [u for u in range(stop) if u not in tenant.resident])
+        for unit in range(stop):
+            absent, lacking = unit not in tenant.resident, tenant.lacks_experts(unit)
+            if start < unit and (absent or lacking):
+                runner.run(start, start := unit)
+            if absent:
+                self._page_in(tenant, next(arrivals))
+            if lacking and to_complete:
+                to_complete -= 1
+                for expert in self._arrivals(tenant, tenant.experts.absent(unit)):
+                    self._page_in(tenant, expert)
+            elif lacking:
+                self._run_routed(tenant, unit, expert_room)
+                start = unit + 1
+            elif not fits and unit < len(tenant.expert_units):
+                tenant.experts.overlook(unit)
             if unit not in kept:
-                runner.run(unit, start := unit + 1)
-                self._displace(tenant, unit, "streamed: the model is larger than its room", streamed=True)
+                if start == unit:
+                    runner.run(unit, start := unit + 1)
+                self._displace(tenant, unit, _STREAMED, streamed=True)
         if start < stop:
             runner.run(start, stop)
-        return runner.finish()
+        return runner
 
     def preload(self, most_seconds: float) -> bool:
         """Pages in what would stay of the selected model, for a while. Returns whether that is done."""
         tenant, deadline = self.tenants[-1], time.monotonic() + most_seconds
-        missing = sorted(self._plan(tenant, len(tenant.unit_bytes)) - tenant.resident)
-        for unit in self._read_ahead.through(tenant, missing):
+        kept, expert_room = self._plan(tenant, len(tenant.unit_bytes))
+        missing = sorted(kept - tenant.resident)
+        expert_room -= tenant.resident_expert_bytes
+        for expert in tenant.experts.absent() if tenant.expert_bytes else ():
+            if (expert_room := expert_room - tenant.size_of(expert)) < 0:
+                break
+            missing.append(expert)
+        for unit in self._arrivals(tenant, missing):
             self._page_in(tenant, unit)
             if time.monotonic() > deadline:
                 return False
@@ -149,25 +183,76 @@ class Pager:
             if self.ledger.budget_bytes == self.device.budget_bytes:
                 self.notice = None
 
-    def _plan(self, tenant: Tenant, stop: int) -> set[int]:
-        """Chooses the units to keep, and makes room for them and for the one being streamed."""
-        pins = sum(other.bytes_of(other.resident) for other in self.tenants[:-1] if other.pinned)
+    def _plan(self, tenant: Tenant, stop: int) -> tuple[set[int], int]:
+        """Chooses the units to keep, and makes room for them and for the one being streamed. Also returns
+        what is left for experts, which take it only as they come."""
+        pins = sum(other.resident_bytes for other in self.tenants[:-1] if other.pinned)
         room = self.ledger.budget_bytes - tenant.costs.scratch_bytes - self.busy_kv_bytes - pins
-        kept = units_to_keep(tenant.unit_bytes, room)
-        for unit in tenant.resident - kept:
-            self._displace(tenant, unit, f"KV of {tenant.name}")
+        units, one_expert = tenant.unit_bytes, max(tenant.costs.expert_bytes, default=0)
+        kept = units_to_keep(units, room - one_expert)
+        streamed = [unit for unit in range(len(units)) if unit not in kept]
+        for unit in tenant.resident.intersection(streamed):
+            self._displace(tenant, unit, _own_reason(tenant, f"KV of {tenant.name}"))
+        expert_room = room - sum(units[unit] for unit in kept) - (max(units) if streamed else 0)
+        expert_room = max(expert_room, one_expert)
+        self._take_experts(tenant, tenant.resident_expert_bytes - expert_room, _STREAMED)
+        if tenant.expert_bytes and tenant.weight_bytes - tenant.resident_bytes > self.ledger.free_bytes:
+            self._shrink_scratch()  # which can't be done once the step has begun
         wanted = set(range(stop)) - tenant.resident
-        slot = max((tenant.unit_bytes[unit] for unit in wanted - kept), default=0)
+        slot = max((units[unit] for unit in wanted - kept), default=0)
         self._make_room(tenant.bytes_of(wanted & kept) + slot, "weights", own_weights=False)
-        return kept
+        return kept, expert_room
+
+    def _layers_to_complete(self, tenant: Tenant) -> int:
+        """In this step, of a model that fits. A layer that has all its experts no longer stops to route."""
+        if self.remote:  # where each stop is a round trip
+            return len(tenant.expert_units)
+        spare = tenant.weight_bytes - tenant.resident_bytes <= self.ledger.free_bytes
+        return spare or tenant.pinned or (self._steps_in_a_row > SETTLED_STEPS and len(self._busy) <= 1)
+
+    def _run_routed(self, tenant: Tenant, layer: int, room: int) -> None:
+        """The resident experts go first, so that the device is at work while the others arrive."""
+        runner, experts, first = tenant.runner, tenant.experts, tenant.expert_units[layer].start
+        present, missing = experts.observe(layer, runner.route(layer))
+        arrivals, size = self._arrivals(tenant, missing), tenant.costs.expert_bytes[layer]
+        if present:
+            runner.run_experts(layer, [unit - first for unit in present])
+        waiting: list[int] = []
+
+        def run_waiting() -> None:
+            runner.run_experts(layer, [unit - first for unit in waiting])
+            release()
+
+        def release() -> None:
+            while waiting:
+                experts.resident.mark(waiting.pop(), True)
+
+        try:
+            for unit in arrivals:
+                while tenant.resident_expert_bytes + size > room:
+                    if (victim := experts.victim(unit, len(waiting) * size, room)) is None:
+                        run_waiting()
+                    else:
+                        self._displace(tenant, victim, _STREAMED)
+                self._page_in(tenant, unit)
+                experts.resident.mark(unit, False)  # it can't give way until it has run
+                waiting.append(unit)
+            if waiting:
+                run_waiting()
+        finally:
+            release()
+        runner.mix(layer)
+
+    def _arrivals(self, tenant: Tenant, units: Sequence[int]) -> Iterator[int]:
+        """Another machine has no use for this one's page cache."""
+        return iter(units) if self.remote else self._read_ahead.through(tenant, units)
 
     def _make_room(self, size: int, purpose: str, own_weights: bool = True) -> None:
         """Takes what is cheapest to get back first."""
         *others, tenant = self.tenants
         if size <= self.ledger.free_bytes:
             return
-        if self.scratch_bytes > tenant.costs.scratch_bytes:
-            self._resize_scratch(tenant.costs.scratch_bytes)
+        self._shrink_scratch()
         purpose = f"{purpose} of {tenant.name}"
         unpinned = [other for other in others if other.resident and not other.pinned]
         busy = {part for model in self._busy for part in model.parts}
@@ -189,8 +274,20 @@ class Pager:
                 reason = f"{purpose}; lower priority"
             else:
                 reason = f"{purpose}; {why}" if len(tenants) > 1 else purpose
+            if victim is self.tenants[-1]:
+                reason = _own_reason(victim, reason)
+            self._take_experts(victim, size - self.ledger.free_bytes, reason)
             for unit in units_to_evict(victim.unit_bytes, victim.resident, size - self.ledger.free_bytes):
                 self._displace(victim, unit, reason)
+
+    def _take_experts(self, tenant: Tenant, size: int, reason: str) -> None:
+        left = max(tenant.resident_expert_bytes - size, 0)
+        while tenant.resident_expert_bytes > left and (unit := tenant.experts.resident.coldest()) is not None:
+            self._displace(tenant, unit, reason)
+
+    def _shrink_scratch(self) -> None:
+        if self.scratch_bytes > (needed := self.tenants[-1].costs.scratch_bytes):
+            self._resize_scratch(needed)
 
     def _resize_scratch(self, size: int) -> None:
         growth = size - self.scratch_bytes
@@ -200,10 +297,12 @@ class Pager:
         self.scratch_bytes = size
 
     def _page_in(self, tenant: Tenant, unit: int) -> None:
-        size, started = tenant.unit_bytes[unit], time.monotonic()
+        size = tenant.size_of(unit)
+        self._make_room(size, "weights", own_weights=False)
+        started = time.monotonic()
         with self.ledger.charging(size):
             tenant.runner.page_in(unit)
-        tenant.resident.add(unit)
+        tenant.note(unit, resident=True)
         self.paged_in_bytes += size
         tenant.paged_in_bytes += size
         self._history.page_in(tenant.name, size, started)
@@ -211,12 +310,26 @@ class Pager:
     def _displace(self, tenant: Tenant, unit: int, reason: str, streamed: bool = False) -> None:
         """Evicts a unit that will be wanted again."""
         self._evict(tenant, unit, reason)
-        self._staging.offer(tenant, unit, time.monotonic(), streamed)
+        now = time.monotonic()
+        staged = self._staging.offer(tenant, unit, now, streamed)
+        if tenant.is_expert(unit):
+            # The coldest are evicted first, and would otherwise keep the pinned tier to themselves.
+            experts = tenant.experts
+            if not staged and (rival := experts.rival_in_staging(unit)) is not None:
+                self._staging.withdraw(tenant, rival)
+                experts.staged.mark(rival, False)
+                staged = self._staging.offer(tenant, unit, now)
+            experts.staged.mark(unit, staged)
 
     def _evict(self, tenant: Tenant, unit: int, reason: str) -> None:
-        size = tenant.unit_bytes[unit]
+        size = tenant.size_of(unit)
         tenant.runner.evict(unit)
-        tenant.resident.remove(unit)
+        tenant.note(unit, resident=False)
         self.ledger.refund(size)
         self.evicted_bytes += size
         self._history.evict(tenant.name, size, reason)
+
+
+def _own_reason(tenant: Tenant, reason: str) -> str:
+    """Experts come and go at every step. Under one reason, the history keeps one entry for it all."""
+    return _STREAMED if tenant.expert_bytes else reason

@@ -21,16 +21,26 @@ class ReadAhead:
         self._readers = ThreadPoolExecutor(_READERS, "reader", linux.pin_thread, tuple(linux.allowed_cpus()))
 
     def through(self, tenant: Tenant, units: Sequence[int]) -> Iterator[int]:
-        """Yields the units, having started on those that come soon after each."""
+        """Yields the units, having started on those that come soon after each. The first start at once."""
         upcoming, started_bytes = deque(units), 0
-        for unit in units:
-            while upcoming and started_bytes < tenant.unit_bytes[unit] + _AHEAD_BYTES:
-                started_bytes += tenant.unit_bytes[later := upcoming.popleft()]
-                where = tenant.file.locate(tenant.probes[later])
+
+        def start(ahead_bytes: int) -> None:
+            nonlocal started_bytes
+            while upcoming and started_bytes < ahead_bytes:
+                started_bytes += tenant.size_of(later := upcoming.popleft())
+                where = tenant.file.locate(tenant.probe(later))
                 if not (self._is_staged(tenant, later) or linux.is_cached(*where)):
-                    self._readers.submit(_read, tenant.file, tenant.program.units[later].tensors())
-            started_bytes -= tenant.unit_bytes[unit]
-            yield unit
+                    self._readers.submit(_read, tenant.file, tenant.tensors_of(later))
+
+        def arrivals() -> Iterator[int]:
+            nonlocal started_bytes
+            for unit in units:
+                start(tenant.size_of(unit) + _AHEAD_BYTES)
+                started_bytes -= tenant.size_of(unit)
+                yield unit
+
+        start(_AHEAD_BYTES)
+        return arrivals()
 
 
 def _read(file: ModelFile, tensors: list[Tensor]) -> None:

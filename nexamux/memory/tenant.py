@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from nexamux.backends.device import Costs, Runner
 from nexamux.backends.program import Program
 from nexamux.memory.fit import working_bytes
+from nexamux.memory.popularity import Popularity
 from nexamux.weights.file import ModelFile
+from nexamux.weights.tensor import Tensor
 
 if TYPE_CHECKING:
     from nexamux.memory.pager import Pager
@@ -19,9 +21,15 @@ class Tenant:
         self.program = program
         self.file = file
         self.costs = costs
-        self.unit_bytes = self.costs.unit_bytes
-        self.weight_bytes = sum(self.unit_bytes)
-        self.resident: set[int] = set()
+        self.unit_bytes = costs.unit_bytes  # without the experts
+        self.expert_units = [program.expert_units(layer) for layer in range(len(costs.expert_bytes))]
+        self.expert_bytes = sum(
+            len(units) * size for units, size in zip(self.expert_units, costs.expert_bytes, strict=True)
+        )
+        self.weight_bytes = sum(self.unit_bytes) + self.expert_bytes
+        self.resident: set[int] = set()  # experts included
+        self.resident_bytes = 0
+        self.resident_expert_bytes = 0
         self.kv_bytes = 0  # on the device
         self.spilled_bytes = 0
         self.paged_in_bytes = 0
@@ -30,9 +38,41 @@ class Tenant:
         self.pinned = False
         self.priority = 0
         self._streaming_bytes = working_bytes(costs)
+        self._probes: dict[int, int] = {}
+
+    @cached_property
+    def experts(self) -> Popularity:
+        """It outlives an unloading, so that a preload brings the popular ones back."""
+        ops = (unit.experts for unit in self.program.units[: self.program.layers])
+        return Popularity(self.expert_units, self.costs.expert_bytes, [op.used if op else 0 for op in ops])
+
+    def is_expert(self, unit: int) -> bool:
+        return unit >= len(self.unit_bytes)
+
+    def size_of(self, unit: int) -> int:
+        if self.is_expert(unit):
+            return self.costs.expert_bytes[self.experts.layer_of[unit]]
+        return self.unit_bytes[unit]
 
     def bytes_of(self, units: Collection[int]) -> int:
-        return sum(self.unit_bytes[unit] for unit in units)
+        return sum(map(self.size_of, units))
+
+    def lacks_experts(self, unit: int) -> bool:
+        """For any thread."""
+        if unit >= len(self.expert_units):
+            return False
+        # Only the engine's thread makes `experts`, and it has if any is resident.
+        held = self.experts.resident.counts[unit] if self.resident_expert_bytes else 0
+        return held < len(self.expert_units[unit])
+
+    def note(self, unit: int, resident: bool) -> None:
+        """It has just been paged in, or evicted."""
+        (self.resident.add if resident else self.resident.remove)(unit)
+        change = self.size_of(unit) * (1 if resident else -1)
+        self.resident_bytes += change
+        if self.is_expert(unit):
+            self.resident_expert_bytes += change
+            self.experts.resident.mark(unit, resident)
 
     @property
     def kv_room_beside_pins(self) -> int:
@@ -50,11 +90,15 @@ class Tenant:
             return room
         return self.pager.ledger.budget_bytes - self._streaming_bytes
 
-    @cached_property
-    def probes(self) -> list[int]:
-        """For each unit, a byte of the file far from its neighbours, to tell whether it is cached."""
-        largest = (max(unit.tensors(), key=lambda tensor: tensor.nbytes) for unit in self.program.units)
-        return [tensor.offset + tensor.nbytes // 2 for tensor in largest]
+    def probe(self, unit: int) -> int:
+        """A byte of the file far from the unit's neighbours, to tell whether it is cached."""
+        if unit not in self._probes:
+            largest = max(self.tensors_of(unit), key=lambda tensor: tensor.nbytes)
+            self._probes[unit] = largest.offset + largest.nbytes // 2
+        return self._probes[unit]
+
+    def tensors_of(self, unit: int) -> list[Tensor]:
+        return self.program.tensors_of(unit) if self.is_expert(unit) else self.program.units[unit].tensors()
 
     @cached_property
     def runner(self) -> Runner:

@@ -27,9 +27,9 @@ def test_later_units_are_read_while_the_first_is_in_use(tmp_path, monkeypatch):
         os.posix_fadvise(model.file.parts[0].fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
     drop()
-    if linux.is_cached(model.file.parts[0].fd, model.probes[5]):
+    if linux.is_cached(model.file.parts[0].fd, model.probe(5)):
         pytest.skip("This file system keeps everything in memory.")
-    wait_until(lambda: linux.is_cached(model.file.parts[0].fd, model.probes[5]))  # asking starts a read
+    wait_until(lambda: linux.is_cached(model.file.parts[0].fd, model.probe(5)))  # asking starts a read
     drop()
     assert next(ReadAhead().through(model, [5, 0])) == 5
     wait_until(lambda: model.file.tensors["blk.5.ffn_down.weight"].offset in read)
