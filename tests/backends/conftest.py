@@ -1,8 +1,10 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import count
 from math import inf
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
@@ -11,7 +13,7 @@ from nexamux.backends.opencl.discovery import find_devices
 from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
 from tests.backends.builds import quick_builds  # noqa: F401
-from tests.model_files import write_tiny_model
+from tests.model_files import write_tensors, write_tiny_model
 
 
 @pytest.fixture
@@ -54,3 +56,15 @@ def buffers(monkeypatch):
 
     monkeypatch.setattr(cl, "Buffer", Buffer)
     return watch
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Tensors by name → an open file of them."""
+    numbers = count()
+    return lambda **tensors: ModelFile(write_tensors(tmp_path / f"{next(numbers)}.gguf", tensors))

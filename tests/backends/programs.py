@@ -87,6 +87,10 @@ class Loaded:
     def forget(self, sequence):
         self._kept.pop(sequence).mapped(self.runner.free_kv_block)
 
+    def rewind(self, sequence):
+        """Starts it again in the same blocks."""
+        self._kept[sequence].length = 0
+
     def spill(self, sequence):
         """Ends a sequence here, and returns what `restore` needs to go on with it."""
         return self._kept.pop(sequence).mapped(self.runner.spill_kv_block)

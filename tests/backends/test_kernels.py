@@ -1,4 +1,4 @@
-"""Every op on every back end, against float64.
+"""Linear, LayerNorm and Select on every back end, against float64.
 
 A float32 error of one part in 10^7 can carry a value across a rounding boundary of int8 or float16,
 which moves a result far more than the kernel's own error. So inputs are nudged clear of those
@@ -6,11 +6,7 @@ boundaries, and the reference rounds to the very same values.
 """
 
 import itertools
-import math
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import count
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -19,54 +15,24 @@ from benchmarks.noise import random_matrix_bytes
 from nexamux.backends.activations import SPAN, group_columns
 from nexamux.backends.ops import (
     Activation,
-    Attention,
     Buffer,
-    Cache,
     LayerNorm,
     Linear,
     Norm,
     Projection,
-    Rope,
     Select,
     Source,
 )
-from nexamux.backends.program import KV_GROUP_VALUES, KVType
-from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
+from tests.backends.numerics import EPS, GATES, TOLERANCE, assert_close, both_kernels, floats, picker, rms
 from tests.backends.programs import Part, loaded, program_of
-from tests.model_files import dequantize, write_tensors
-
-TOLERANCE = 1e-6  # of the largest result; about 8 float32 roundings
-EPS = 0.01  # large enough that leaving it out shows
+from tests.model_files import dequantize
 
 every_type = pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
 # One type for each way of grouping activations that later code shares.
 some_types = pytest.mark.parametrize(
     "kind", [TensorType.F16, TensorType.Q8_0, TensorType.TQ2_0, TensorType.Q2_0], ids=lambda kind: kind.name
 )
-both_kernels = pytest.mark.parametrize("generated", [True, False], ids=["decode", "prefill"])
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(7)
-
-
-@pytest.fixture
-def write(tmp_path):
-    """Tensors by name → an open file of them."""
-    numbers = count()
-    return lambda **tensors: ModelFile(write_tensors(tmp_path / f"{next(numbers)}.gguf", tensors))
-
-
-def assert_close(actual, expected):
-    assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max()
-
-
-def floats(values):
-    """Float64 values that float32 holds exactly."""
-    return np.asarray(values, np.float32).astype(np.float64)
 
 
 def random_matrix(kind, rows, columns, rng):
@@ -77,15 +43,6 @@ def random_matrix(kind, rows, columns, rng):
 
 def projection(matrix, out, **options):
     return Projection(matrix, out, **{"scale": matrix.trailing_scale(), **options})
-
-
-def picker(columns, width):
-    """An F32 matrix that copies some columns exactly: the way to fill a buffer other than the input."""
-    return np.eye(width, dtype=np.float32)[columns]
-
-
-def rms(x):
-    return np.sqrt((x * x).mean(axis=-1, keepdims=True) + EPS)
 
 
 def int8_steps(kind, x, cpu_decode):
@@ -251,14 +208,6 @@ def test_ties_round_to_even(device, write, generated):
         np.testing.assert_array_equal(model.results(values, generated), np.rint(values))
 
 
-GATES = {
-    None: np.ones_like,
-    Activation.SILU: lambda gate: gate / (1 + np.exp(-gate)),
-    Activation.RELU_SQUARED: lambda gate: np.maximum(gate, 0) ** 2,
-    Activation.NORMAL_CDF: np.vectorize(lambda gate: math.erfc(-gate / math.sqrt(2)) / 2),
-}
-
-
 @some_types
 @both_kernels
 @pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
@@ -399,6 +348,40 @@ def test_a_value_that_is_its_own_gate_gets_gelu(device, write, generated):
         assert_close(model.results(x, generated), x * GATES[Activation.NORMAL_CDF](x))
 
 
+@some_types
+@both_kernels
+@pytest.mark.parametrize("first", [0, 3, 16], ids="from-{}".format)
+def test_a_source_may_be_views(device, write, rng, kind, generated, first):
+    gate, weight = floats(rng.standard_normal((5, 256))), floats(rng.uniform(0.5, 1.5, 256))
+    value = activations([kind], 5, 256, rng, gate * weight)
+    margin = np.full((5, first), np.nan)
+    stored, weights = random_matrix(kind, 21, 256, rng)
+    file, x, out = write(matrix=stored, norm=weight), Buffer("x", 512 + 3 * first), Buffer("out", 21)
+    views = x.columns(first, 256), x.columns(256 + 2 * first, 256)
+    source = Source(*views, Activation.IDENTITY, Norm(file.tensors["norm"], EPS))
+    program = program_of([Linear(source, (Projection(file.tensors["matrix"], out),))], x, out)
+    with loaded(device, program, file) as model:
+        actual = model.results(np.hstack([margin, value, margin, gate, margin]), generated)
+    normed = value * gate / rms(value * gate) * weight
+    assert_close(actual, quantized(device, generated, kind, normed) @ weights.T)
+
+
+@both_kernels
+def test_a_gate_leaves_its_value_for_a_later_view(device, write, rng, generated):
+    x = floats(rng.standard_normal((3, 32)))
+    file = write(value=np.eye(32)[:16], gate=np.eye(32)[16:], copy=np.eye(16), half=np.eye(8))
+    t, hidden, out = file.tensors, Buffer("x", 32), Buffer("out", 24)
+    value, gate = Buffer("value", 16), Buffer("gate", 16)
+    ops = [
+        Linear(Source(hidden), (Projection(t["gate"], gate), Projection(t["value"], value))),
+        Linear(Source(value, gate, Activation.GELU_TANH), (Projection(t["copy"], out),)),
+        Linear(Source(value.columns(8, 8)), (Projection(t["half"], out, 16),)),
+    ]
+    expected = np.hstack([GATES[Activation.GELU_TANH](x[:, 16:]) * x[:, :16], x[:, 8:16]])
+    with loaded(device, program_of(ops, hidden, out), file) as model:
+        assert_close(model.results(x, generated), expected)
+
+
 # ---- LayerNorm ----
 
 
@@ -425,6 +408,14 @@ def test_select_norms_the_wanted_rows(device, write, rng, width):
         actual = model.step(Part("a", x[:1], True), Part("b", x[1:6], outputs=0), Part("c", x[6:], outputs=3))
         assert_close(actual, (x / rms(x) * weight)[[0, 13, 14, 15]])
         assert model.step(Part("d", x, outputs=0)).shape == (0, width)
+
+
+def test_select_takes_a_view(device, write, rng):
+    x, weight = floats(rng.standard_normal((6, 50))), floats(rng.uniform(0.5, 1.5, 37))
+    file, hidden, final = write(norm=weight), Buffer("x", 50), Buffer("final", 37, per_output=True)
+    op = Select(hidden.columns(5, 37), Norm(file.tensors["norm"], EPS), final)
+    with loaded(device, program_of([op], hidden, final), file) as model:
+        assert_close(model.step(Part("a", x, outputs=2)), x[4:, 5:42] / rms(x[4:, 5:42]) * weight)
 
 
 @some_types
@@ -461,221 +452,3 @@ def test_a_full_prefill_step(device, write, rng, kind):
         actual = model.step(*(Part(i, x[rows], outputs=1) for i, rows in enumerate(parts)))
     product = (quantized(device, False, kind, x) @ weights.T)[[rows[-1] for rows in parts]]
     assert_close(actual, product / rms(product))
-
-
-# ---- Attention ----
-
-
-@dataclass(frozen=True)
-class Heads:
-    size: int
-    kv_heads: int
-    sharing: int  # query heads for each KV head
-    rotated: int
-    interleaved: bool = False
-    normed: bool = False
-    magnitude: float = 1.0
-
-    def __str__(self):
-        rope = "interleaved" if self.interleaved else "neox"
-        return f"{self.kv_heads}x{self.sharing}x{self.size}-{rope}{self.rotated}{'-normed' * self.normed}"
-
-
-@pytest.fixture(params=get_args(KVType))
-def attention_case(request, write, rng):
-    return lambda heads: AttentionCase(heads, request.param, write, rng)
-
-
-def kv_steps(x):
-    """The q8_0 scale of each value's group."""
-    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], KV_GROUP_VALUES), axis=-1)
-    scales = (largest / 127).astype(np.float16).astype(np.float64)
-    return scales.repeat(KV_GROUP_VALUES, axis=-1)[..., : x.shape[-1]]
-
-
-class AttentionCase:
-    """The input is each token's keys, then its values; its queries are a shuffle of the values."""
-
-    def __init__(self, heads, kv_type, write, rng):
-        self.heads, self.kv_type, self.rng = heads, kv_type, rng
-        width = heads.kv_heads * heads.size
-        self.query_columns = np.concatenate([width + rng.permutation(width) for _ in range(heads.sharing)])
-        self.q_weight, self.k_weight = floats(rng.uniform(0.5, 1.5, (2, heads.size)))
-        frequencies = 1e4 ** (-np.arange(0, heads.rotated, 2) / max(heads.rotated, 1))
-        self.rope = Rope(frequencies, heads.interleaved, heads.magnitude)
-        columns = {"q": self.query_columns, "k": np.arange(width), "v": width + np.arange(width)}
-        pickers = {name: picker(picked, 2 * width) for name, picked in columns.items()}
-        self.file = write(q_norm=self.q_weight, k_norm=self.k_weight, **pickers)
-
-        t, hidden = self.file.tensors, Buffer("x", 2 * width)
-        q, k, v = (Buffer(name, len(picked)) for name, picked in columns.items())
-        out = Buffer("out", q.width)
-        norms = (Norm(t["q_norm"], EPS), Norm(t["k_norm"], EPS)) if heads.normed else ()
-        split = Linear(Source(hidden), tuple(Projection(t[buffer.name], buffer) for buffer in (q, k, v)))
-        # A second op fills the other layer's KV with something else, which must not be seen.
-        ops = [
-            split,
-            Attention(q, k, v, out, Cache(0, heads.kv_heads, heads.size), self.rope, *norms),
-            split,
-            Attention(q, v, k, Buffer("other", q.width), Cache(1, heads.kv_heads, heads.size), self.rope),
-        ]
-        program = program_of(ops, hidden, out, layers=2)
-        self.program = replace(program, kv_type=kv_type)
-
-    def stored(self, x):
-        if self.kv_type == "f16":
-            return x.astype(np.float16).astype(np.float64)
-        steps = kv_steps(x)
-        return np.rint(x / np.where(steps > 0, steps, 1)).clip(-127, 127) * steps
-
-    def inputs(self, tokens):
-        """Keys are moved to where, normed and rotated, they all but equal what is stored."""
-        keys, values = self.rng.standard_normal((2, tokens, self.heads.kv_heads, self.heads.size))
-        for _ in range(3):
-            exact = self._rotate(self._norm(keys, self.k_weight))
-            shift = self._rotate(self.stored(exact) - exact, backwards=True)
-            keys = keys + (shift * rms(keys) / self.k_weight if self.heads.normed else shift)
-        while (near := np.abs(values / kv_steps(values) % 1 - 0.5) < 1e-3).any():
-            values[near] *= 0.99
-        return floats(np.hstack([keys.reshape(tokens, -1), values.reshape(tokens, -1)]))
-
-    def expected(self, x, causal=True):
-        tokens, size = len(x), self.heads.size
-        keys, values = (half.reshape(tokens, -1, size) for half in np.hsplit(x, 2))
-        queries = self._rotate(self._norm(x[:, self.query_columns].reshape(tokens, -1, size), self.q_weight))
-        keys, values = (
-            self.stored(side).repeat(self.heads.sharing, axis=1).swapaxes(0, 1)
-            for side in (self._rotate(self._norm(keys, self.k_weight)), values)
-        )
-        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) / np.sqrt(size)
-        shares = np.exp(scores) * (np.tri(tokens) if causal else 1)
-        return (shares @ values / shares.sum(axis=-1, keepdims=True)).swapaxes(0, 1).reshape(tokens, -1)
-
-    def _norm(self, x, weight):
-        return x / rms(x) * weight if self.heads.normed else x
-
-    def _rotate(self, x, backwards=False):
-        pairs = np.arange(self.heads.rotated // 2)
-        first, second = (2 * pairs, 2 * pairs + 1) if self.heads.interleaved else (pairs, pairs + len(pairs))
-        turns = self.heads.magnitude * np.exp(1j * np.arange(len(x))[:, None, None] * self.rope.frequencies)
-        turned = (x[..., first] + 1j * x[..., second]) * (1 / turns if backwards else turns)
-        result = x.copy()
-        result[..., first], result[..., second] = turned.real, turned.imag
-        return result
-
-
-SMOL_HEADS = Heads(64, 2, 3, 64, interleaved=True)
-
-
-@both_kernels
-@pytest.mark.parametrize(
-    ("heads", "tokens"),
-    [
-        (Heads(16, 1, 1, 16), 1),
-        (Heads(16, 3, 7, 8, interleaved=True, normed=True), 33),
-        (Heads(32, 1, 2, 32, normed=True), 701),
-        (Heads(48, 2, 5, 12), 65),
-        (SMOL_HEADS, 131),
-        (Heads(80, 1, 6, 20, interleaved=True), 32),
-        (Heads(128, 2, 4, 128, normed=True, magnitude=1.138629), 97),
-        (Heads(256, 1, 2, 64, normed=True), 259),
-    ],
-    ids=str,
-)
-def test_attention(device, attention_case, generated, heads, tokens):
-    case = attention_case(heads)
-    x = case.inputs(tokens)
-    with loaded(device, case.program, case.file) as model:
-        assert_close(model.results(x, generated), case.expected(x))
-
-
-@pytest.mark.parametrize("heads", [Heads(32, 3, 1, 0), Heads(16, 1, 3, 8, normed=True)], ids=str)
-def test_an_encoder_sees_its_whole_run_and_no_other(device, attention_case, heads):
-    case = attention_case(heads)
-    inputs = [case.inputs(tokens) for tokens in (1, 33, 560, 2)]
-    with loaded(device, replace(case.program, encoder_context=600), case.file) as model:
-        actual = model.step(*(Part(i, x, outputs=0) for i, x in enumerate(inputs)))
-    assert_close(actual, np.concatenate([case.expected(x, causal=False) for x in inputs]))
-
-
-@both_kernels
-def test_attention_does_not_depend_on_chunks(device, attention_case, generated):
-    case = attention_case(SMOL_HEADS)
-    x = case.inputs(140)
-    with loaded(device, case.program, case.file) as model:
-        alone = model.results(x, generated, chunk=1)
-        for chunk in (3, 7, None):
-            np.testing.assert_array_equal(model.results(x, generated, chunk), alone)
-        if not generated:
-            for start in range(0, 135, model.costs.step_tokens):
-                model.step(Part("long", x[:135][start : start + model.costs.step_tokens], outputs=0))
-            np.testing.assert_array_equal(model.step(Part("long", x[135:])), alone[135:])
-
-
-def test_sequences_in_one_step_do_not_meet(device, attention_case):
-    case = attention_case(SMOL_HEADS)
-    paces = [(1, True), (2, True), (4, False), (1, False)]
-    inputs = [case.inputs(35 * pace) for pace, _ in paces]
-    with loaded(device, case.program, case.file) as model:
-        steps = [
-            model.step(
-                *(
-                    Part(i, inputs[i][n * pace :][:pace], generated)
-                    for i, (pace, generated) in enumerate(paces)
-                )
-            )
-            for n in range(35)
-        ]
-        together = np.split(np.stack(steps), np.cumsum([pace for pace, _ in paces])[:-1], axis=1)
-        for x, (_, generated), rows in zip(inputs, paces, together, strict=True):
-            np.testing.assert_array_equal(rows.reshape(len(x), -1), model.results(x, generated))
-
-
-@both_kernels
-def test_attention_survives_scores_too_large_to_exponentiate(device, attention_case, rng, generated):
-    case = attention_case(Heads(16, 1, 1, 2))
-    x = floats(rng.standard_normal((140, 32)) * 100)
-    with loaded(device, case.program, case.file) as model:
-        actual = model.results(x, generated)
-    assert (np.abs(actual) <= 1.001 * np.maximum.accumulate(np.abs(case.stored(x[:, 16:])))).all()
-    assert (np.abs(actual).max(axis=1) > 1).all()
-
-
-@both_kernels
-def test_nan_reaches_later_tokens_but_not_the_next_user_of_its_blocks(device, attention_case, generated):
-    case = attention_case(SMOL_HEADS)
-    x = case.inputs(64)
-    with loaded(device, case.program, case.file) as model:
-        clean = model.results(x, generated)
-        spoiled = x.copy()
-        spoiled[5] = np.nan
-        actual = model.results(spoiled, generated)
-        np.testing.assert_array_equal(actual[:5], clean[:5])
-        assert np.isnan(actual[5:]).all()
-
-        model.results(np.full_like(x, np.nan), generated)
-        np.testing.assert_array_equal(model.results(x[:37], generated, chunk=3), clean[:37])
-
-
-@both_kernels
-def test_a_value_too_large_to_store_spoils_only_the_tokens_that_see_it(device, attention_case, generated):
-    case = attention_case(Heads(48, 1, 2, 12))
-    x = case.inputs(9)
-    with loaded(device, case.program, case.file) as model:
-        clean = model.results(x, generated)
-        x[5, -1] = 1e7
-        actual = model.results(x, generated)
-    np.testing.assert_array_equal(actual[:5], clean[:5])
-    assert not np.isfinite(actual[5:]).all(axis=1).any()
-
-
-@pytest.mark.parametrize(
-    "largest", [0, 1e-9, 127 * 1.4 * 2**-24, 6e4], ids=["zero", "lost", "denormal", "huge"]
-)
-def test_a_lone_token_gets_its_value_back_as_stored(device, attention_case, largest):
-    case = attention_case(Heads(48, 1, 1, 12))
-    value = floats([[*np.linspace(-largest, largest, 32), *np.linspace(-0.3, 1, 16)]])
-    with loaded(device, case.program, case.file) as model:
-        np.testing.assert_array_equal(
-            model.results(np.hstack([np.zeros((1, 48)), value])), case.stored(value)
-        )
