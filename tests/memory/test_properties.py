@@ -8,8 +8,10 @@ from itertools import pairwise
 import pytest
 
 from nexamux.backends.device import Costs
+from nexamux.backends.program import Store
 from nexamux.memory.fit import working_bytes
-from tests.memory.world import speed, world_of
+from tests.memory.strict_device import StrictDevice, StrictProgram
+from tests.memory.world import World, speed, world_of
 
 UNIT = 10_000  # of the random sizes, so that rounding to pages counts for little
 
@@ -23,23 +25,40 @@ def random_costs(rng):
     )
 
 
-def random_world(rng, devices):
-    costs = [random_costs(rng) for _ in range(rng.randint(1, 4))]
-    least = max(working_bytes(each) + each.kv_block_bytes for each in costs)
+def random_hybrid(rng):
+    """Its layers keep KV, windows and states in any mix."""
+    costs = random_costs(rng)
+    stores = rng.choices(rng.sample(list(Store), rng.randint(1, 3)), k=len(costs.unit_bytes) - 1)
+    kv, window, state = (
+        stores.count(store) * UNIT * rng.randint(1, 20 if store is Store.STATE else 5) for store in Store
+    )
+    costs = replace(costs, kv_block_bytes=kv, window_block_bytes=window, state_bytes=state)
+    return StrictProgram(costs, stores=stores, window=rng.choice([2, 32, 33, 70]))
+
+
+def random_world(rng, devices, hybrid=False):
+    programs = [
+        random_hybrid(rng) if hybrid else StrictProgram(random_costs(rng)) for _ in range(rng.randint(1, 4))
+    ]
+    least = max(working_bytes(each.costs) + sum(map(each.block_bytes, Store)) for each in programs)
     budgets = [least + UNIT * rng.choice([0, 60, 300, 2000 // devices**2]) for _ in range(devices)]
     speeds = [speed(10 ** rng.uniform(8, 11), 10 ** rng.uniform(8, 11)) for _ in budgets]
     shares = [rng.randint(1, 3) for _ in budgets] if devices > 1 and rng.random() < 0.3 else ()
-    return world_of(budgets, UNIT * rng.choice([0, 50, 5000]), costs, speeds, shares)
+    return World(list(map(StrictDevice, budgets)), UNIT * rng.choice([0, 50, 5000]), programs, speeds, shares)
 
 
-def random_traffic(seed, devices, faults=False, encoder=False):
+def random_traffic(seed, devices, faults=False, encoder=False, hybrid=False):
     rng = random.Random(seed)
-    world = random_world(rng, devices)
+    world = random_world(rng, devices, hybrid)
+    if hybrid:
+        world.guesses, world.most_flights = rng.random() < 0.5, rng.choice([0, 0, 2])
     if encoder:
         like = world.models[0].program
         world.add_encoder(replace(like.costs, unit_bytes=like.costs.unit_bytes[:-1], step_tokens=60))
     for _ in range(250):
         model, chance, sequences = rng.choice(world.models), rng.random(), world.scheduler.sequences
+        if 0.12 <= chance < 0.16:
+            world.land()
         context = min(200 * devices, model.most_tokens(shrunk=False))
         if chance < 0.12 and len(sequences) >= 8:
             world.advance()
@@ -50,7 +69,9 @@ def random_traffic(seed, devices, faults=False, encoder=False):
                 range(3), k=rng.randint(1, 50)
             )
             prompt = prompt[: context - 1]
-            world.submit(model, prompt, rng.randint(1, min(60, context - len(prompt))), scored=chance < 0.01)
+            reply_tokens = rng.randint(1, min(60, context - len(prompt)))
+            for _ in range(rng.choice([1, 1, 3]) if hybrid else 1):
+                world.submit(model, prompt, reply_tokens, scored=chance < 0.01)
         elif chance < 0.14 and sequences:
             world.end(rng.choice(sequences))
         elif chance < 0.15 and model not in world.scheduler.busy:
@@ -67,6 +88,8 @@ def random_traffic(seed, devices, faults=False, encoder=False):
             device = rng.choice(world.devices)
             if chance < 0.193 and sum(not each.broken for each in world.devices) > 1:
                 device.broken = True
+            elif hybrid and chance < 0.203:
+                device.hiccups += 1
             else:
                 device.usable_bytes = max(
                     device.allocated, int(device.budget_bytes * rng.choice([0, 0.7, 1]))
@@ -112,6 +135,14 @@ def test_the_same_holds_while_devices_shrink_and_fail(short_contexts):
 def test_the_same_holds_beside_an_encoder_whose_texts_are_never_cut(short_contexts):
     events = sum((random_traffic(seed, 1 + seed % 2, encoder=True) for seed in range(16)), Counter())
     assert events["embedded"] > 50 and events["split embedded"] > 0
+    assert events["failed"] == events["homeless"] == 0
+
+
+def test_the_same_holds_for_any_mix_of_stores_with_guesses_and_steps_under_way(short_contexts):
+    events = sum((random_traffic(seed, 1, hybrid=True) for seed in range(10)), Counter())
+    wanted = ("paused", "restored", "checkpoints", "shared a state", "rewound", "ran ahead", "inexact")
+    assert min(events[name] for name in wanted) > 5
+    assert events["exact"] > 2 * events["inexact"]
     assert events["failed"] == events["homeless"] == 0
 
 
