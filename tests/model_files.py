@@ -1,21 +1,62 @@
 """Model files for tests: random tensors, tiny models, and the real SmolLM2 in two forms."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import gguf
 import numpy as np
 from platformdirs import user_cache_path
 
+from benchmarks.families import rotation_metadata
 from benchmarks.make_model import OLD_Q2, make_model, tensor_type
 from benchmarks.noise import model_matrix
-from nexamux.weights.shape import Shape, Yarn
+from nexamux.models import load_model
+from nexamux.weights.families import (
+    Gemma3Shape,
+    Gemma4Shape,
+    LFM2Shape,
+    Mistral3Shape,
+    Phi3Shape,
+    Qwen35Shape,
+)
+from nexamux.weights.file import ModelFile
+from nexamux.weights.shape import Shape, Yarn, is_always_f32
 from nexamux.weights.synthetic import random_tensors, vocabulary
-from nexamux.weights.tensor import TensorType
+from nexamux.weights.tensor import Tensor, TensorType
 from nexamux.weights.writer import PendingTensor, write_gguf
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "bitnet", "bitnet-b1.58")
 
 TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 384, context=512, eps=1e-5, rope_base=1e4)
+
+
+def _tiny(kind, arch, **changes):
+    return kind(**asdict(TINY) | {"arch": arch, **changes})
+
+
+_EXPERTS = {"experts": 8, "experts_used": 3, "expert_ffn": 256}
+_DELTA_NET = {"layers": 3, "attention_every": 2, "key_heads": 2, "value_heads": 8, "state_size": 64}
+_GEMMA4 = {"window": 40, "softcap": 4, "rope_base": 1e6, "global_head_size": 128}
+# The architectures beyond ARCHITECTURES, each with every feature switched on.
+FAMILIES = {
+    "mistral": _tiny(Shape, "llama", window=40),
+    "mistral3": _tiny(Mistral3Shape, "mistral3", yarn=Yarn(16, 32), growth=0.5),
+    "mixtral": _tiny(Shape, "llama", ffn=256, experts=4, experts_used=2),
+    "phi3": _tiny(Phi3Shape, "phi3", tied=False, window=40, rope_dims=48, original_context=64),
+    "qwen3moe": _tiny(Shape, "qwen3moe", tied=False, **_EXPERTS),
+    "qwen35": _tiny(Qwen35Shape, "qwen35", rope_dims=16, **_DELTA_NET),
+    "qwen35moe": _tiny(Qwen35Shape, "qwen35moe", ffn=256, rope_dims=16, **_DELTA_NET, **_EXPERTS),
+    "lfm2": _tiny(LFM2Shape, "lfm2", layers=3, attention_layers=(1,)),
+    "gemma3": _tiny(
+        Gemma3Shape, "gemma3", layers=7, ffn=256, window=40, softcap=4, rope_base=1e6, rope_stretch=8
+    ),
+    "gemma4": _tiny(
+        Gemma4Shape, "gemma4", layers=6, ffn=256, global_layers=(1, 3, 5), shared_kv_layers=2, shared_ffn=512,
+        per_layer_width=128, **_GEMMA4,
+    ),
+    "gemma4-moe": _tiny(
+        Gemma4Shape, "gemma4", ffn=256, global_layers=(1,), global_kv_heads=1, **_GEMMA4, **_EXPERTS
+    ),
+}  # fmt: skip
 
 
 def dequantize(type, data, rows, columns):
@@ -65,26 +106,32 @@ def write_tiny_model(
     rope_freqs=False,
     scales=None,
     yarn=None,
+    rotated=False,
     metadata=None,
     tensors=None,
     **shape,
 ):
     """A random model with a byte-level vocabulary (id = byte value) and a ChatML template.
 
+    arch: one of ARCHITECTURES or FAMILIES.
     type: a TensorType, its name, or OLD_Q2 for PQ2_0's layout under Q2_0's type id.
-    shape: any field of `Shape`, such as layers, head_size, tied or rope_dims; TINY has the defaults.
+    shape: any field of `Shape`, such as layers, head_size, tied or rope_dims; TINY or FAMILIES has the
+        defaults.
     embedding_type: of the embedding and output matrices, if not `type`.
     rope_freqs: add Llama 3's `rope_freqs.weight`.
     scales: give each layer's matrices a `.scale`; the default is to do so for `bitnet` alone.
     yarn: (factor, original context length).
+    rotated: declare the weights Hadamard-rotated, as Ternary-Bonsai 2's are.
     metadata, tensors: add or replace entries, or drop those set to None. Tensors are as in `write_tensors`.
     """
-    shape = replace(TINY, arch=arch, yarn=Yarn(*yarn) if yarn else None, **shape)
+    base = FAMILIES.get(arch) or replace(TINY, arch=arch)
+    shape = replace(base, yarn=Yarn(*yarn) if yarn else base.yarn, **shape)
     rng = np.random.default_rng(seed)
     made = {t.name: t for t in random_tensors(shape, tensor_type(_type_name(type)), rng, model_matrix)}
     if embedding_type:
-        for tensor in random_tensors(replace(shape, layers=0), embedding_type, rng, model_matrix):
-            made[tensor.name] = tensor
+        for tensor in random_tensors(shape, embedding_type, rng, model_matrix):
+            if tensor.name in ("token_embd.weight", "output.weight"):
+                made[tensor.name] = tensor
     if rope_freqs:
         pairs = (shape.rope_dims or shape.head_size) // 2
         made["rope_freqs.weight"] = _pending("rope_freqs.weight", rng.uniform(1, 8, pairs))
@@ -98,10 +145,21 @@ def write_tiny_model(
     for name, tensor in (tensors or {}).items():
         ordered[name] = None if tensor is None else _pending(name, tensor)
 
-    keys = {**shape.metadata(), **vocabulary(shape.vocab), **(metadata or {})}
+    rotation = rotation_metadata(shape, 128, np.random.default_rng(seed)) if rotated else {}
+    keys = {**shape.metadata(), **vocabulary(shape.vocab), **rotation, **(metadata or {})}
     keys = {key: value for key, value in keys.items() if value is not None}
     write_gguf(path, keys, [tensor for tensor in ordered.values() if tensor], old_q2_id=type == OLD_Q2)
     return path
+
+
+def program_without_file(shape, type):
+    """For costs and placement, at any size. The shape's metadata must hold no arrays."""
+    file, offset = ModelFile.__new__(ModelFile), 0
+    file.metadata, file.tensors = shape.metadata(), {}
+    for name, dims in shape.tensor_shapes().items():
+        file.tensors[name] = Tensor(name, TensorType.F32 if is_always_f32(name, dims) else type, dims, offset)
+        offset += file.tensors[name].nbytes
+    return load_model(file).program
 
 
 def smol(type=TensorType.Q8_0):

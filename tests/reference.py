@@ -6,6 +6,7 @@ from math import ceil, erf, floor, log, pi
 import numpy as np
 
 from nexamux.weights.file import ModelFile
+from nexamux.weights.header import Array
 from tests.model_files import dequantize
 
 _WEIGHTS_AT_ONCE = 1 << 20  # few enough to stay in the cache
@@ -42,101 +43,235 @@ def _log_softmax(x):
     return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
 
 
+def _sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2  # in a form that can't overflow
+
+
+def _silu(x):
+    return x * _sigmoid(x)
+
+
+def _gelu_tanh(x):
+    return x * (1 + np.tanh(np.sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2
+
+
 class _Model:
     def __init__(self, file):
         self.file = file
         self.arch = file.metadata["general.architecture"]
         self.is_encoder = self.arch in ("bert", "nomic-bert")
-        assert self.is_encoder or self.arch in ("llama", "qwen2", "qwen3", "bitnet", "bitnet-b1.58")
-        self.head_size = self.setting("attention.key_length") or (
-            self.setting("embedding_length") // self.setting("attention.head_count")
-        )
+        self.is_gemma = self.arch in ("gemma3", "gemma4")
+        self.activation = _gelu_tanh if self.is_gemma else _silu
+        self.layers = self.setting("block_count") - self.setting("nextn_predict_layers", 0)
+        self.keys_values = {}  # of the latest local layer, and of the latest global one
+        assert not any("hadamard" in key for key in file.metadata), "Compare with its unrotated twin."
 
     def setting(self, key, default=None):
-        return self.file.metadata.get(f"{self.arch}.{key}", default)
+        value = self.file.metadata.get(f"{self.arch}.{key}", default)
+        return self.file.numbers(f"{self.arch}.{key}") if isinstance(value, Array) else value
+
+    def has(self, name):
+        return f"{name}.weight" in self.file.tensors
 
     def forward(self, tokens):
-        head = "output" if "output.weight" in self.file.tensors else "token_embd"
-        return self.linear(head, self.decode(tokens))
+        logits = self.linear("output" if self.has("output") else "token_embd", self.decode(tokens))
+        cap = self.setting("final_logit_softcapping")
+        return cap * np.tanh(logits / cap) if cap else logits
+
+    def look_up(self, table, tokens):
+        return np.vstack([self.rows(f"{table}.weight", token, token + 1) for token in tokens])
 
     def encode(self, tokens):
-        x = np.vstack([self.rows("token_embd.weight", token, token + 1) for token in tokens])
-        x = x + self.vector("token_types.weight")
+        x = self.look_up("token_embd", tokens) + self.vector("token_types.weight")
         if self.arch == "bert":
             x = x + self.rows("position_embd.weight", 0, len(tokens))
         x = self.layer_norm("token_embd_norm", x)
-        for block in (f"blk.{layer}" for layer in range(self.setting("block_count"))):
-            x = self.layer_norm(f"{block}.attn_output_norm", x + self.attention(block, x))
-            x = self.layer_norm(f"{block}.layer_output_norm", x + self.feed_forward(block, x))
+        for layer in range(self.layers):
+            x = self.layer_norm(f"blk.{layer}.attn_output_norm", x + self.attention(layer, x))
+            x = self.layer_norm(f"blk.{layer}.layer_output_norm", x + self.feed_forward(f"blk.{layer}", x))
         return x
 
     def decode(self, tokens):
-        x = np.vstack([self.rows("token_embd.weight", token, token + 1) for token in tokens])
-        for layer in range(self.setting("block_count")):
-            x = x + self.attention(f"blk.{layer}", self.norm(f"blk.{layer}.attn_norm", x))
-            x = x + self.feed_forward(f"blk.{layer}", self.norm(f"blk.{layer}.ffn_norm", x))
-        return self.norm("output_norm", x)
+        x = self.look_up("token_embd", tokens)
+        if self.is_gemma:
+            return self.norm("output_norm", self.gemma_layers(x * np.sqrt(x.shape[1]), tokens))
+        for layer in range(self.layers):
+            block = f"blk.{layer}"
+            h = self.norm(f"{block}.attn_norm", x)
+            if self.has(f"{block}.ssm_out"):
+                x = x + self.delta_net(block, h)
+            elif self.has(f"{block}.shortconv.conv"):
+                b, c, y = np.hsplit(self.linear(f"{block}.shortconv.in_proj", h), 3)
+                x = x + self.linear(
+                    f"{block}.shortconv.out_proj", c * self.convolve(f"{block}.shortconv.conv", b * y)
+                )
+            else:
+                x = x + self.attention(layer, h)
+            h = self.norm(f"{block}.{'post_attention' if 'qwen35' in self.arch else 'ffn'}_norm", x)
+            if self.has(f"{block}.ffn_gate_inp"):
+                x = x + self.experts(block, h, self.linear(f"{block}.ffn_gate_inp", h))
+            else:
+                x = x + self.feed_forward(block, h)
+            if self.has(f"{block}.ffn_gate_shexp"):
+                share = _sigmoid(self.linear(f"{block}.ffn_gate_inp_shexp", h))
+                x = x + share * self.feed_forward(block, h, "_shexp")
+        return self.norm("token_embd_norm" if self.arch == "lfm2" else "output_norm", x)
 
-    def attention(self, block, x):
-        count = len(x)
-        if f"{block}.attn_qkv.weight" in self.file.tensors:
-            parts = np.hsplit(self.linear(f"{block}.attn_qkv", x), 3)
+    def gemma_layers(self, x, tokens):
+        root = np.sqrt(x.shape[1])
+        if width := self.setting("embedding_length_per_layer_input"):
+            projected = self.linear("per_layer_model_proj", x).reshape(len(x), -1, width) / root
+            own = self.look_up("per_layer_token_embd", tokens).reshape(projected.shape) * np.sqrt(width)
+            own = (own + self.norm("per_layer_proj_norm", projected)) / np.sqrt(2)
+        for layer in range(self.layers):
+            block = f"blk.{layer}"
+            y = self.attention(layer, self.norm(f"{block}.attn_norm", x))
+            x = x + self.norm(f"{block}.post_attention_norm", y)
+            y = self.feed_forward(block, self.norm(f"{block}.ffn_norm", x))
+            if self.has(f"{block}.ffn_gate_inp"):
+                h = self.unit(x) * self.vector(f"{block}.ffn_gate_inp.scale") / root
+                logits = h @ self.matrix(f"{block}.ffn_gate_inp").T
+                routed = self.experts(block, self.norm(f"{block}.pre_ffw_norm_2", x), logits)
+                y = self.norm(f"{block}.post_ffw_norm_1", y) + self.norm(f"{block}.post_ffw_norm_2", routed)
+            x = x + self.norm(f"{block}.post_ffw_norm", y)
+            if width:
+                y = self.linear(
+                    f"{block}.proj", _gelu_tanh(self.linear(f"{block}.inp_gate", x)) * own[:, layer]
+                )
+                x = x + self.norm(f"{block}.post_norm", y)
+            if self.has(f"{block}.layer_output_scale"):
+                x = x * self.vector(f"{block}.layer_output_scale.weight")
+        return x
+
+    def is_local(self, layer):
+        if not self.setting("attention.sliding_window"):
+            return False
+        if self.arch == "gemma4":
+            return bool(self.setting("attention.sliding_window_pattern")[layer])
+        return self.arch != "gemma3" or layer % 6 < 5
+
+    def attention(self, layer, x):
+        block, count, local = f"blk.{layer}", len(x), self.is_local(layer)
+        heads = self.setting("attention.head_count")
+        size = self.file.tensors[f"{block}.attn_output.weight"].columns // heads
+        if self.has(f"{block}.attn_qkv"):
+            q, rest = np.hsplit(self.linear(f"{block}.attn_qkv", x), [heads * size])
+            k, v = np.hsplit(rest, 2)
         else:
-            parts = [self.linear(f"{block}.attn_{n}", x) for n in "qkv"]
-        q, k, v = (part.reshape(count, -1, self.head_size) for part in parts)  # (tokens, heads, head size)
-        if self.arch == "qwen3":
+            names = "qkv" if self.has(f"{block}.attn_v") else "qkk"
+            q, k, v = (self.linear(f"{block}.attn_{name}", x) for name in names)
+        q, k, v = (part.reshape(count, -1, size) for part in (q, k, v))  # (tokens, heads, head size)
+        q, gate = (q[:, ::2], _sigmoid(q[:, 1::2])) if "qwen35" in self.arch else (q, 1)
+        if self.has(f"{block}.attn_q_norm"):
             q, k = self.norm(f"{block}.attn_q_norm", q), self.norm(f"{block}.attn_k_norm", k)
         if self.arch != "bert":
-            q, k = self.rotate(q), self.rotate(k)
-        k, v = (np.repeat(part, q.shape[1] // part.shape[1], axis=1) for part in (k, v))
-        scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(self.head_size)
-        weights = np.exp(_log_softmax(np.where(np.tri(count, dtype=bool) | self.is_encoder, scores, -np.inf)))
-        mixed = (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(count, -1)
+            q, k = self.rotate(q, local), self.rotate(k, local)
+        if growth := self.setting("attention.temperature_scale"):
+            periods = np.arange(count) // self.setting("rope.scaling.original_context_length")
+            q = q * (1 + growth * np.log1p(periods))[:, None, None]
+        if self.arch == "gemma4":
+            if layer < self.layers - self.setting("attention.shared_kv_layers"):
+                self.keys_values[local] = k, self.unit(v)
+            k, v = self.keys_values[local]
+        else:
+            q = q / np.sqrt(x.shape[1] / heads if (self.arch, self.layers) == ("gemma3", 62) else size)
+        k, v = (np.repeat(part, heads // part.shape[1], axis=1) for part in (k, v))
+        age = np.subtract.outer(np.arange(count), np.arange(count))
+        seen = self.is_encoder | (age >= 0) & (
+            age < (self.setting("attention.sliding_window") if local else count)
+        )
+        weights = np.exp(_log_softmax(np.where(seen, q.transpose(1, 0, 2) @ k.transpose(1, 2, 0), -np.inf)))
+        mixed = ((weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2) * gate).reshape(count, -1)
         if self.arch.startswith("bitnet"):
             mixed = self.norm(f"{block}.attn_sub_norm", mixed)
         return self.linear(f"{block}.attn_output", mixed)
 
-    def feed_forward(self, block, x):
+    def convolve(self, name, x):
+        taps = self.matrix(name).T
+        padded = np.pad(x, ((len(taps) - 1, 0), (0, 0)))
+        return sum(tap * padded[start : start + len(x)] for start, tap in enumerate(taps))
+
+    def delta_net(self, block, x):
+        size, key_heads = self.setting("ssm.state_size"), self.setting("ssm.group_count")
+        mixed = _silu(self.convolve(f"{block}.ssm_conv1d", self.linear(f"{block}.attn_qkv", x)))
+        q, k, v = np.split(mixed.reshape(len(x), -1, size), [key_heads, 2 * key_heads], axis=1)
+        q, k = (part / np.linalg.norm(part, axis=-1, keepdims=True) for part in (q, k))
+        q, k = (np.tile(part, (1, v.shape[1] // key_heads, 1)) for part in (q, k))
+        beta = _sigmoid(self.linear(f"{block}.ssm_beta", x))
+        step = np.logaddexp(0, self.linear(f"{block}.ssm_alpha", x) + self.vector(f"{block}.ssm_dt.bias"))
+        decay = np.exp(step * self.vector(f"{block}.ssm_a"))
+        state, out = np.zeros((v.shape[1], size, size)), np.empty_like(v)
+        for t in range(len(x)):
+            state *= decay[t, :, None, None]
+            surprise = v[t] - np.einsum("hvk,hk->hv", state, k[t])
+            state += np.einsum("hv,hk->hvk", beta[t, :, None] * surprise, k[t])
+            out[t] = np.einsum("hvk,hk->hv", state, q[t]) / np.sqrt(size)
+        out = self.norm(f"{block}.ssm_norm", out).reshape(len(x), -1)
+        return self.linear(f"{block}.ssm_out", out * _silu(self.linear(f"{block}.attn_gate", x)))
+
+    def feed_forward(self, block, x, suffix=""):
+        up = self.linear(f"{block}.ffn_up{suffix}", x)
         if self.arch == "bert":
-            up = self.linear(f"{block}.ffn_up", x)
             return self.linear(f"{block}.ffn_down", up * (1 + np.vectorize(erf)(up / np.sqrt(2))) / 2)
-        gate, up = self.linear(f"{block}.ffn_gate", x), self.linear(f"{block}.ffn_up", x)
-        if self.arch == "bitnet-b1.58":
-            inner = np.maximum(gate, 0) ** 2 * up
-        else:
-            inner = gate * (1 + np.tanh(gate / 2)) / 2 * up  # SiLU, in a form that can't overflow
+        gate, up = (
+            np.hsplit(up, 2) if self.arch == "phi3" else (self.linear(f"{block}.ffn_gate{suffix}", x), up)
+        )
+        inner = (np.maximum(gate, 0) ** 2 if self.arch == "bitnet-b1.58" else self.activation(gate)) * up
         if self.arch.startswith("bitnet"):
             inner = self.norm(f"{block}.ffn_sub_norm", inner)
-        return self.linear(f"{block}.ffn_down", inner)
+        return self.linear(f"{block}.ffn_down{suffix}", inner)
 
-    def rotate(self, heads):
-        n, base = self.setting("rope.dimension_count", self.head_size), self.setting("rope.freq_base", 1e4)
+    def experts(self, block, x, logits):
+        """Runs every expert, and gives no weight to those that were not chosen."""
+        least = np.sort(logits)[:, [-self.setting("expert_used_count")]]
+        shares = np.exp(_log_softmax(np.where(logits >= least, logits, -np.inf))).T
+        if f"{block}.ffn_down_exps.scale" in self.file.tensors:
+            shares = shares * self.vector(f"{block}.ffn_down_exps.scale")[:, None]
+
+        def each(name, inputs):
+            return inputs @ self.matrix(f"{block}.ffn_{name}_exps").swapaxes(1, 2)
+
+        fused = self.has(f"{block}.ffn_gate_up_exps")
+        gate, up = np.dsplit(each("gate_up", x), 2) if fused else (each("gate", x), each("up", x))
+        return (each("down", self.activation(gate) * up) * shares[..., None]).sum(axis=0)
+
+    def frequencies(self, head_size, local):
+        """And the magnitude."""
+        if local and self.is_gemma:
+            return self.setting("rope.freq_base_swa", 1e4) ** (-np.arange(0, head_size, 2) / head_size), 1.0
+        n, base = self.setting("rope.dimension_count", head_size), self.setting("rope.freq_base", 1e4)
         i = np.arange(n // 2)
-        speeds, magnitude = base ** (-2 * i / n), 1.0
-        if "rope_freqs.weight" in self.file.tensors:
-            speeds = speeds / self.vector("rope_freqs.weight")
+        speeds, magnitude = base ** (-2 * i / n), self.setting("rope.scaling.attn_factor", 1.0)
+        for divisors in filter(self.has, ("rope_freqs", "rope_factors_long")):
+            speeds = speeds / self.vector(f"{divisors}.weight")
+        s, length = self.setting("rope.scaling.factor"), self.setting("rope.scaling.original_context_length")
         if self.setting("rope.scaling.type") == "linear":
-            speeds = speeds / self.setting("rope.scaling.factor")
+            speeds = speeds / s
         if self.setting("rope.scaling.type") == "yarn":
-            s, length = (
-                self.setting("rope.scaling.factor"),
-                self.setting("rope.scaling.original_context_length"),
-            )
             fast, slow = (n * log(length / (2 * pi * turns)) / (2 * log(base)) for turns in (32, 1))
             low, high = max(0, floor(fast)), min(n - 1, ceil(slow))
             ramp = np.clip((i - low) / (high - low), 0, 1)
-            speeds, magnitude = speeds * (1 - ramp + ramp / s), 1 + 0.1 * log(s)
-        angles = np.arange(len(heads))[:, None, None] * speeds
+            speeds = speeds * (1 - ramp + ramp / s)
+            magnitude = 1.0 if self.setting("rope.scaling.yarn_log_multiplier") == 1 else 1 + 0.1 * log(s)
+        return speeds, magnitude
+
+    def rotate(self, heads, local):
+        speeds, magnitude = self.frequencies(heads.shape[-1], local)
+        angles, i = np.arange(len(heads))[:, None, None] * speeds, np.arange(len(speeds))
         cos, sin = np.cos(angles) * magnitude, np.sin(angles) * magnitude
-        first, second = (2 * i, 2 * i + 1) if self.arch == "llama" else (i, i + n // 2)
+        first, second = (2 * i, 2 * i + 1) if self.arch in ("llama", "mistral3") else (i, i + len(i))
         turned = heads.copy()
         turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
         turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
         return turned
 
+    def unit(self, x):
+        return x / np.sqrt(
+            (x * x).mean(axis=-1, keepdims=True) + self.setting("attention.layer_norm_rms_epsilon")
+        )
+
     def norm(self, name, x):
-        eps = self.setting("attention.layer_norm_rms_epsilon")
-        return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * self.vector(f"{name}.weight")
+        return self.unit(x) * self.vector(f"{name}.weight")
 
     def layer_norm(self, name, x):
         spread = np.sqrt(x.var(axis=-1, keepdims=True) + self.setting("attention.layer_norm_epsilon"))
@@ -153,6 +288,10 @@ class _Model:
         if f"{name}.bias" in self.file.tensors:
             y = y + self.vector(f"{name}.bias")
         return y
+
+    def matrix(self, name):
+        tensor = self.file.tensors[f"{name}.weight"]
+        return self.rows(tensor.name, 0, tensor.rows).reshape(tensor.shape)
 
     def vector(self, name):
         return self.rows(name, 0, 1)[0]

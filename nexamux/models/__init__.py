@@ -2,23 +2,30 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from nexamux.backends.ops import Rope
 from nexamux.backends.program import Program
+from nexamux.backends.table import Table
 from nexamux.errors import ModelError
-from nexamux.models import bert, bitnet, llama, qwen
-from nexamux.models.config import read_config
+from nexamux.models import bert, bitnet, gemma3, gemma4, lfm2, llama, mistral3, qwen, qwen35
+from nexamux.models.config import read_configs
+from nexamux.models.hadamard import EMBEDDING, Hadamard
+from nexamux.models.inventory import Inventory
 from nexamux.models.pooling import Pooling, read_pooling
 from nexamux.models.recorder import Recorder
-from nexamux.models.rope import read_rope
+from nexamux.models.settings import Settings
 from nexamux.weights.file import ModelFile
-from nexamux.weights.tensor import Tensor
 
 ARCHITECTURES = {
     "llama": llama.LLAMA,
+    "mistral3": mistral3.MISTRAL3,
+    "phi3": llama.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3moe": qwen.QWEN3,
+    "qwen35": qwen35.QWEN35,
+    "qwen35moe": qwen35.QWEN35,
+    "gemma3": gemma3.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "lfm2": lfm2.LFM2,
     "bitnet": bitnet.BITNET,
     "bitnet-b1.58": bitnet.BITNET_B1_58,
     "bitnet-25": bitnet.BITNET_B1_58,
@@ -30,33 +37,36 @@ ARCHITECTURES = {
 @dataclass(frozen=True, slots=True)
 class Network:
     program: Program
-    embedding: Tensor
+    embedding: Table
     trained_context: int
     pooling: Pooling | None = None  # of a model that embeds, whose program ends in hidden rows, not logits
-    positions: Tensor | None = None  # a row for each, added to the token's
-    token_types: Tensor | None = None  # the first row is added to every token's
+    positions: Table | None = None  # a row for each, added to the token's
+    token_types: Table | None = None  # the first row is added to every token's
 
 
 def load_model(file: ModelFile) -> Network:
-    """Raises ModelError unless every tensor in the file has its place in the forward pass."""
+    """Raises ModelError unless every tensor and setting in the file has its place in the forward pass."""
     if not file.tensors:
         raise ModelError("This is a vocabulary with no weights, not a model.")
     name = file.get("general.architecture", str)
     if name not in ARCHITECTURES:
         raise ModelError(f"The architecture {name[:64]!r} is not supported, only {', '.join(ARCHITECTURES)}.")
     architecture = ARCHITECTURES[name]
-    pooling = read_pooling(file, name, architecture.encoder)
-    config = read_config(file, name, architecture.encoder)
-    recorder = Recorder(config, file.tensors)
-    embedding = recorder.embedding()
-    if architecture.learnt_positions:
-        positions, rope = recorder.table("position_embd.weight", config.context), Rope(np.empty(0), False)
+    settings, tensors, hadamard = Settings(file, name), Inventory(file), Hadamard(file)
+    pooling = read_pooling(file, settings, architecture.encoder)
+    configs = read_configs(settings, tensors, architecture)
+    r = Recorder(settings, tensors, hadamard, configs[0])
+    hidden, context = r.config.hidden, r.config.context
+    embedding = architecture.inputs(r, r.table(EMBEDDING, hidden))
+    if pooling and embedding.beside:
+        raise ModelError("It has both pooling and an embedding for each layer, which is not supported.")
+    positions = r.table("position_embd.weight", hidden, context) if architecture.learnt_positions else None
+    if architecture.encoder:
+        token_types = r.table("token_types.weight", hidden) if "token_types.weight" in tensors else None
+        program = architecture.record_encoder(r, configs)
     else:
-        divisors = recorder.optional("rope_freqs.weight", config.rotated // 2)
-        positions, rope = None, read_rope(file, name, config.rotated, architecture.interleaved_rope, divisors)
-    if not architecture.encoder:
-        program = recorder.record(architecture.layer, embedding, rope, generates=not pooling)
-        return Network(program, embedding, config.context, pooling)
-    token_types = recorder.table("token_types.weight") if "token_types.weight" in file.tensors else None
-    program = recorder.record_encoder(architecture.layer, rope)
-    return Network(program, embedding, config.context, pooling, positions, token_types)
+        token_types, program = None, architecture.record_decoder(r, configs, embedding, generates=not pooling)
+    settings.check_all_honoured()
+    tensors.check_all_used()
+    hadamard.check_all_honoured(tensors.skipped)
+    return Network(program, embedding, context, pooling, positions, token_types)

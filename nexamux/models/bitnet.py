@@ -4,13 +4,15 @@ from functools import partial
 
 from nexamux.backends.ops import Activation, Buffer
 from nexamux.models import llama
-from nexamux.models.recorder import Architecture, Recorder
+from nexamux.models.architecture import Architecture
+from nexamux.models.recorder import Recorder
 
 
 def layer(r: Recorder, x: Buffer, activation: Activation) -> Buffer:
-    attended = r.attention(*llama.queries_keys_values(r, x))
+    attended = r.attention(*llama.queries_keys_values(r, r.rms_norm(x, "attn_norm")))
     x = r.add_matmul(x, r.rms_norm(attended, "attn_sub_norm"), "attn_output")
-    return r.add_matmul(x, r.rms_norm(llama.gated(r, x, activation), "ffn_sub_norm"), "ffn_down")
+    inner = llama.gated(r, r.rms_norm(x, "ffn_norm"), activation)
+    return r.add_matmul(x, r.rms_norm(inner, "ffn_sub_norm"), "ffn_down")
 
 
 BITNET = Architecture(partial(layer, activation=Activation.SILU))

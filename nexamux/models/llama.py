@@ -1,25 +1,33 @@
-"""Llama, and the pieces of it that other architectures keep."""
+"""Llama, and the pieces of it that other architectures keep. Mixtral is Llama with experts."""
 
 from nexamux.backends.ops import Activation, Buffer, Source
-from nexamux.models.recorder import Architecture, Recorder
+from nexamux.models.architecture import Architecture
+from nexamux.models.recorder import Recorder
 
 
-def queries_keys_values(r: Recorder, x: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-    h = r.rms_norm(x, "attn_norm")
-    q = r.matmul(h, "attn_q", r.config.q_width)
-    k = r.matmul(h, "attn_k", r.config.kv_width)
-    v = r.matmul(h, "attn_v", r.config.kv_width)
-    return q, k, v
+def queries_keys_values(r: Recorder, h: Source, gated: bool = False) -> list[Buffer]:
+    c = r.config
+    widths = {"attn_q": c.q_width * (2 if gated else 1), "attn_k": c.kv_width, "attn_v": c.kv_width}
+    return r.matmuls(h, widths, stacked="attn_qkv")
 
 
-def gated(r: Recorder, x: Buffer, activation: Activation = Activation.SILU) -> Source:
-    h = r.rms_norm(x, "ffn_norm")
-    return r.glu(r.matmul(h, "ffn_gate", r.config.ffn), r.matmul(h, "ffn_up", r.config.ffn), activation)
+def gated(r: Recorder, h: Source, activation: Activation = Activation.SILU) -> Source:
+    gate, up = r.matmuls(h, {"ffn_gate": r.config.ffn, "ffn_up": r.config.ffn}, stacked="ffn_up")
+    return r.glu(gate, up, activation)
 
 
-def layer(r: Recorder, x: Buffer) -> Buffer:
-    x = r.add_matmul(x, r.attention(*queries_keys_values(r, x)), "attn_output")
-    return r.add_matmul(x, gated(r, x), "ffn_down")
+def add_feed_forward(r: Recorder, x: Buffer, h: Source) -> Buffer:
+    if r.config.experts:
+        return r.experts(h, r.matmul(h, "ffn_gate_inp", r.config.experts), total=x)
+    return r.add_matmul(x, gated(r, h), "ffn_down")
+
+
+def layer(r: Recorder, x: Buffer, head_norms: bool = False) -> Buffer:
+    q, k, v = queries_keys_values(r, r.rms_norm(x, "attn_norm"))
+    x = r.add_matmul(x, r.attention(q, k, v, head_norms=head_norms), "attn_output")
+    return add_feed_forward(r, x, r.rms_norm(x, "ffn_norm"))
 
 
 LLAMA = Architecture(layer, interleaved_rope=True)
+# Its files stack the matrices that read one source.
+PHI3 = Architecture(layer)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.errors import ModelError
+from nexamux.models.settings import Settings
 from nexamux.weights.file import ModelFile
 
 _RANK = 4
@@ -24,10 +25,9 @@ class Pooling(Enum):
         return np.array(rows[0 if self is Pooling.CLS else -1])
 
 
-def read_pooling(file: ModelFile, architecture: str, encoder: bool) -> Pooling | None:
+def read_pooling(file: ModelFile, settings: Settings, encoder: bool) -> Pooling | None:
     """None for a model that generates text."""
-    key = f"{architecture}.pooling_type"
-    number = file.get(key, int, 0)
+    key, number = settings.key("pooling_type"), settings.get("pooling_type", int, 0)
     if number == _RANK or {"cls.weight", "cls.output.weight"} & file.tensors.keys():
         raise ModelError("It is a reranker or a classifier, which is not supported.")
     if not number:

@@ -186,8 +186,6 @@ def _refuse_companions(metadata: Mapping[str, Value]) -> None:
 
 def _refuse_unsupported_variants(metadata: Mapping[str, Value]) -> None:
     """These files would otherwise look sound, and run to give nonsense."""
-    if any(key.startswith("prism.hadamard.") for key in metadata):
-        raise ModelError("The weights are Hadamard-rotated, which is not supported.")
     if any(key.startswith("oxibonsai.") for key in metadata) or isinstance(
         metadata.get("general.quantization_version"), str
     ):

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from math import prod, sqrt
 from pathlib import Path
 from string import ascii_lowercase
 
 import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from nexamux.weights.pack import CODE_SOURCED, Bytes, pack_codes, pack_floats
-from nexamux.weights.shape import Shape
+from nexamux.weights.shape import Shape, is_always_f32
 from nexamux.weights.tensor import TensorType
 from nexamux.weights.writer import Metadata, PendingTensor, write_gguf
 
@@ -20,6 +22,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_OFTEN_BF16 = ("ssm_alpha.weight", "ssm_beta.weight", "per_layer_model_proj.weight")
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 # About 4, 8 and 12 MiB. Small layers and one KV head let each run well inside a budget of 10 MiB.
@@ -56,16 +59,39 @@ def random_matrix(matrix_type: TensorType, rows: int, columns: int, rng: np.rand
 def random_tensors(
     shape: Shape, matrix_type: TensorType, rng: np.random.Generator, make_matrix: MatrixMaker = random_matrix
 ) -> list[PendingTensor]:
-    def vector(centre: float, length: int) -> Bytes:
-        return pack_floats(TensorType.F32, centre + rng.uniform(-0.5, 0.5, length))
+    """A matrix whose rows aren't whole blocks of `matrix_type` is Q8_0."""
 
     def tensor(name: str, dims: tuple[int, ...]) -> PendingTensor:
-        if len(dims) == 2:
-            return PendingTensor(name, matrix_type, dims, partial(make_matrix, matrix_type, *dims, rng))
-        centre = 0.0 if name.endswith(".bias") else 1.0
-        return PendingTensor(name, TensorType.F32, dims, partial(vector, centre, dims[0]))
+        if len(dims) == 1:
+            kind = TensorType.F32
+            return PendingTensor(
+                name, kind, dims, lambda: pack_floats(kind, _vector(shape, name, dims[0], rng))
+            )
+        kind = TensorType.Q8_0 if dims[-1] % matrix_type.block_weights else matrix_type
+        if is_always_f32(name, dims):
+            kind = TensorType.F32
+        elif name.endswith(_OFTEN_BF16) and kind.block_weights > 1:
+            kind = TensorType.BF16
+        return PendingTensor(name, kind, dims, partial(make_matrix, kind, prod(dims[:-1]), dims[-1], rng))
 
     return [tensor(name, dims) for name, dims in shape.tensor_shapes().items()]
+
+
+def _vector(shape: Shape, name: str, length: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    noise = rng.uniform(-0.5, 0.5, length)
+    if name.endswith(".bias"):
+        return noise
+    if name.endswith("ssm_a"):
+        return -0.1 * 30**noise
+    if name.endswith("ffn_gate_inp_shexp.weight"):
+        return np.asarray(noise * (12 / length) ** 0.5)
+    if name.startswith("rope_factors"):
+        return np.linspace(1, 8 if "long" in name else 2, length)
+    if name == "rope_freqs.weight":  # Gemma 4 turns a quarter of the pairs
+        return np.where(np.arange(length) < length // 4, 1, 1e30)
+    if name.endswith("attn_k_norm.weight") and shape.arch == "gemma4":  # which doesn't scale its scores
+        return (1 + noise) / sqrt(length)
+    return 1 + noise
 
 
 def vocabulary(size: int) -> Metadata:

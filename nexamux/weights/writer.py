@@ -16,7 +16,8 @@ from nexamux.weights.header import stored_bytes
 from nexamux.weights.pack import Bytes, pack_floats
 from nexamux.weights.tensor import TensorType
 
-Metadata = Mapping[str, bool | int | float | str | Sequence[int] | Sequence[float] | Sequence[str]]
+Value = bool | int | float | str | Sequence[int] | Sequence[float] | Sequence[str]
+Metadata = Mapping[str, Value]
 
 
 @dataclass(frozen=True, slots=True)

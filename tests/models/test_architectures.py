@@ -50,17 +50,12 @@ def test_yarn_ramps_between_the_pairs_that_bonsai_does(tmp_path):
     assert rope.magnitude == pytest.approx(1.138629)
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    path = write_tiny_model(tmp_path / "m.gguf", metadata={"llama.attention.sliding_window": 96})
-    assert load_model(ModelFile(path)).trained_context == 96
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"metadata": {"prism.hadamard.version": 1}}, "Hadamard"),
         ({"metadata": {"general.architecture": "mamba"}}, "mamba"),
-        ({"metadata": {"llama.expert_count": 8}}, "expert_count"),
+        ({"metadata": {"llama.logit_scale": 8.0}}, "logit_scale"),
         ({"metadata": {"llama.block_count": 0}}, "block_count"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "KV heads"),
         ({"metadata": {"llama.feed_forward_length": 1024}}, "ffn_gate"),

@@ -48,7 +48,6 @@ REFUSALS = {
     "gap": (gguf([], [tensor(), tensor("u", offset=64)], 96), "offset 64, where 32"),
     "short data": (gguf([], [tensor()], 31), "'t' ends past the end"),
     "no I2_S scale": (gguf([], [tensor(dims=(128,), type_id=36)], 32), "ends past the end"),
-    "Hadamard": (gguf([u32("prism.hadamard.version", 1)]), "Hadamard"),
     "OxiBonsai key": (gguf([u32("oxibonsai.x", 1)]), "OxiBonsai"),
     "OxiBonsai version": (gguf([text("general.quantization_version", "TQ2")]), "OxiBonsai"),
     "token id": (gguf([TOKENS, u32("tokenizer.ggml.eos_token_id", 2)]), "eos_token_id is 2"),
