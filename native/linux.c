@@ -132,7 +132,12 @@ void nx_populate(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop) 
     advise_in_parallel(pool, mapping->data + start, stop - start, MADV_POPULATE_READ);
 }
 
+// Gives the range's memory area back to its neighbours. Its pages stay, but the kernel reclaims them sooner.
+void nx_merge(nx_mapping *mapping, size_t start, size_t stop) {
+    madvise(mapping->data + start, stop - start, MADV_RANDOM);
+}
+
 void nx_drop(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop) {
     advise_in_parallel(pool, mapping->data + start, stop - start, MADV_DONTNEED);
-    madvise(mapping->data + start, stop - start, MADV_RANDOM);
+    nx_merge(mapping, start, stop);
 }

@@ -190,4 +190,5 @@ bool nx_map_part(nx_mapping *mapping, int fd, size_t start, size_t size);  // la
 void nx_unmap_file(nx_mapping *mapping);
 void nx_read_into_cache(int fd, size_t start, size_t stop);
 void nx_populate(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop);
+void nx_merge(nx_mapping *mapping, size_t start, size_t stop);
 void nx_drop(nx_pool *pool, nx_mapping *mapping, size_t start, size_t stop);

@@ -17,6 +17,7 @@ from tests.conftest import missing
 
 ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "native"
+KERNEL_TESTS = ("kernels", "attention", "elementwise", "recurrences")
 # Inlining and unrolling for every tensor type would make the build take minutes.
 QUICKLY = ["-O1", "-g1", "-finline-small-functions", "-Dalways_inline=unused", "-DUNROLLED=", "-Wno-psabi"]
 
@@ -50,7 +51,7 @@ def sanitized_environment(folder):
 def test_the_kernels_stay_in_bounds_and_defined(tmp_path):
     chosen = f"planted or ({best_isa()} and not 701 and not 259)"  # without the longest contexts
     options = ["-ptests.native.sanitizing", "-pno:cacheprovider", "-xv", "--capture=sys", "-k", chosen]
-    files = ["tests/native/planted_faults.py", "tests/backends/test_kernels.py"]
+    files = ["tests/native/planted_faults.py", *(f"tests/backends/test_{name}.py" for name in KERNEL_TESTS)]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, f"--basetemp={tmp_path / 'files'}", *files],
         cwd=ROOT,

@@ -14,6 +14,9 @@ from nexamux.sizes import round_up
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import Tensor
 
+# Each may take two of a process's 65,530 memory areas, and a mixture of experts has three for each expert.
+_MOST_SEPARATE_EXTENTS = 16_000
+
 
 def extents(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
     """The whole pages that tensors touch, as (start, stop) in bytes."""
@@ -27,6 +30,8 @@ def extents(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
 
 
 class Mapping:
+    _resident_extents = 0  # of all mappings
+
     def __init__(self, program: Program, file: ModelFile, pool: Pool) -> None:
         self._pool = pool
         first, *others = file.parts
@@ -48,10 +53,14 @@ class Mapping:
         for start, stop in self._extents(unit):
             self._edge_users.update({start, stop - PAGESIZE})
             lib.nx_populate(self._pool.handle, self._native, start, stop)
+            Mapping._resident_extents += 1
+            if Mapping._resident_extents > _MOST_SEPARATE_EXTENTS:
+                lib.nx_merge(self._native, start, stop)
 
     def evict(self, unit: int) -> None:
         for start, stop in self._extents(unit):
             self._edge_users.subtract({start, stop - PAGESIZE})
+            Mapping._resident_extents -= 1
             first = start + PAGESIZE * bool(self._edge_users[start])
             end = stop - PAGESIZE * bool(self._edge_users[stop - PAGESIZE])
             if first < end:
