@@ -41,12 +41,12 @@ def parse_devices(words: Sequence[str]) -> list[Choice]:
     return list(choices.values())
 
 
-def parse_split(words: Sequence[str], device_count: int) -> list[float]:
+def parse_split(words: Sequence[str], device_count: int, devices: str = "`devices`") -> list[float]:
     shares = [word.removesuffix("%") for word in re.findall(r"[^\s,;:/]+", " ".join(words))]
     if not all(_SHARE.fullmatch(share) and float(share) for share in shares):
         raise NexaMuxError("`split` takes a number above zero for each device, such as 3,1.")
     if shares and len(shares) != device_count:
         raise NexaMuxError(
-            f"`split` needs a share for each of `devices`, but has {len(shares)} for {device_count}."
+            f"`split` needs a share for each of {devices}, but has {len(shares)} for {device_count}."
         )
     return [float(share) for share in shares]

@@ -41,6 +41,11 @@ def available_memory(root: Path = ROOT) -> int:
     return available
 
 
+def boot_id() -> str:
+    """Differs between machines, and after a reboot."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def allowed_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 Backend = Literal["auto", "cpu", "opencl"]
 Budget = int | Share | None
 
-_RAM_SHARE = Share(0.40)
+RAM_SHARE = Share(0.40)
 _GPU_SHARE = Share(0.85)
-_CPU_HOST_SHARE = Share(0.10)
+CPU_HOST_SHARE = Share(0.10)
 _GPU_HOST_SHARE = Share(0.40)
 _ASSUMED_SPEEDS = {"cpu": Speed(2e10, 1e-5, 2e10, 1e11), "opencl": Speed(2e11, 5e-5, 1e10, 2e12)}
 _NO_DRIVER = "No OpenCL driver was found: install your GPU's to use it."
@@ -62,7 +62,7 @@ def open_device(backend: Backend, budget: Budget, threads: int | None) -> Device
 
 
 def resolve_host_budget(devices: Sequence[Device], budget: Budget) -> int:
-    default = _CPU_HOST_SHARE if all(device.backend == "cpu" for device in devices) else _GPU_HOST_SHARE
+    default = CPU_HOST_SHARE if all(device.backend == "cpu" for device in devices) else _GPU_HOST_SHARE
     return resolve_budget(default if budget is None else budget, linux.available_memory())
 
 
@@ -83,7 +83,7 @@ def _open_chosen(
         if choice.backend == "opencl" and choice.number >= len(found):
             raise DeviceError(f"There is no device {choice.name}. {_list_devices(found)}")
     in_ram = sum(choice.backend == "cpu" or found[choice.number].kind != "discrete" for choice in choices)
-    ram_share = Share(_RAM_SHARE.fraction / max(in_ram, 1))
+    ram_share = Share(RAM_SHARE.fraction / max(in_ram, 1))
     selection = Selection(shares=shares)
     with ExitStack() as cleanup:
         for choice in choices:
@@ -94,7 +94,7 @@ def _open_chosen(
                 device = _open_opencl(found[choice.number], size, ram_share)
             selection.devices.append(cleanup.enter_context(closing(device)))
         if len(choices) > 1 and not shares:
-            selection.speeds = _speeds(selection.devices)
+            selection.speeds = speeds_of(selection.devices)
         cleanup.pop_all()
     return selection
 
@@ -105,7 +105,7 @@ def _open_best(backend: Backend, budget: Budget, threads: int | None, alone: boo
     gpus = [] if backend == "cpu" else _best_gpus(any_kind=backend == "opencl")[: 1 if alone else None]
     for gpu in gpus:
         try:
-            selection.devices.append(_open_opencl(gpu, budget, _RAM_SHARE))
+            selection.devices.append(_open_opencl(gpu, budget, RAM_SHARE))
         except DeviceError as error:
             selection.failed.append((gpu.name, str(error)))
     if backend == "opencl" and not selection.devices:
@@ -113,21 +113,19 @@ def _open_best(backend: Backend, budget: Budget, threads: int | None, alone: boo
     for name, reason in selection.failed:
         log.warning("%s is not used. %s", name, reason)
     if not selection.devices:
-        selection.devices.append(_open_cpu(budget or _RAM_SHARE, threads))
+        selection.devices.append(_open_cpu(budget or RAM_SHARE, threads))
     elif backend == "auto" and gpus[0].kind == "integrated":
-        _keep_the_faster(selection, _open_cpu(budget or _RAM_SHARE, threads), alone)
+        _keep_the_faster(selection, _open_cpu(budget or RAM_SHARE, threads), alone)
     elif backend == "auto" and not alone:
         # `budget` was meant for the GPU, so it may lower the CPU's share of RAM but never raise it.
-        sizes = (
-            resolve_budget(size, linux.available_memory()) for size in (budget or _RAM_SHARE, _RAM_SHARE)
-        )
+        sizes = (resolve_budget(size, linux.available_memory()) for size in (budget or RAM_SHARE, RAM_SHARE))
         selection.devices.append(_open_cpu(min(sizes), threads))
     if len(selection.devices) > 1 and not selection.standby:
-        selection.speeds = _speeds(selection.devices)
+        selection.speeds = speeds_of(selection.devices)
     return selection
 
 
-def _speeds(devices: Sequence[Device]) -> list[Speed]:
+def speeds_of(devices: Sequence[Device]) -> list[Speed]:
     try:
         return [speed_of(device) for device in devices]
     except DeviceError as error:
@@ -155,7 +153,7 @@ def _best_gpus(any_kind: bool) -> list["Found"]:
 def _keep_the_faster(selection: Selection, cpu: Device, alone: bool) -> None:
     """An integrated GPU and the CPU share one memory, so to use both would gain no room."""
     [gpu] = selection.devices
-    gpu_speed, cpu_speed = _speeds([gpu, cpu])
+    gpu_speed, cpu_speed = speeds_of([gpu, cpu])
     if not gpu_speed.beats(cpu_speed):
         log.info("The CPU is faster than %s, which `--backend opencl` would use.", gpu.name)
         gpu.close()

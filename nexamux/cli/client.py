@@ -41,6 +41,7 @@ app = App(
 for name, summary in COMMANDS.items():
     module = name.replace("-", "_")
     app.command(f"nexamux.cli.{module}:{module}", name=name, help=summary)
+app.command("nexamux.cli.cluster:app", name="cluster", help="Start, join or check a cluster of machines.")
 for name, summary in CONTROLS.items():
     app.command(f"nexamux.cli.control:{name}", name=name.rstrip("_"), help=summary, group="Until a restart")
 

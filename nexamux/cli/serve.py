@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nexamux.backends.select import open_devices
 from nexamux.cli import notify
@@ -23,6 +24,9 @@ from nexamux.server.app import start_server
 from nexamux.server.listener import listen, url_of
 from nexamux.server.service import Service
 from nexamux.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from nexamux.cluster.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +48,27 @@ async def _serve(
     listener: socket.socket,
 ) -> None:
     signals = Signals()
-    devices = open_devices(
-        settings.backend, settings.budget, settings.threads, settings.devices, settings.split
-    )
-    engine = Engine(
-        devices, paths, settings.context, settings.speculate, settings.host_budget, settings.kv_type
-    )
     with ExitStack() as stack:
+        cluster = await _join_cluster(settings, stack)
+        devices = (
+            cluster.selection(settings.split)
+            if cluster
+            else open_devices(
+                settings.backend, settings.budget, settings.threads, settings.devices, settings.split
+            )
+        )
+        engine = Engine(
+            devices, paths, settings.context, settings.speculate, settings.host_budget, settings.kv_type
+        )
         stack.enter_context(engine)
         roster = Roster(engine)
         headers = stack.enter_context(closing(HeaderReader(engine.catalog, roster.sync)))
         access = access_for(settings, keys, settings.host)
         service = Service(engine, roster, headers, access, settings.stream_keep_alive, settings.stuck_timeout)
+        if cluster:
+            service.nodes = cluster.statuses
+            cluster.serve(engine)  # type: ignore[arg-type, unused-ignore]
+            stack.callback(cluster.serve, None)
         # What is loaded by now lives for ever, and a collection that walked it would pause every stream.
         # Before the scan, since frozen garbage that held a model would keep its file open.
         gc.freeze()
@@ -72,6 +85,18 @@ async def _serve(
         await asyncio.to_thread(stack.close)
     # The engine has failed what was running. The server outlives it to tell those clients.
     await server.cleanup()
+
+
+async def _join_cluster(settings: Settings, stack: ExitStack) -> "Cluster | None":
+    if not settings.cluster:
+        return None
+    from nexamux.cli.nodes import terms_of
+    from nexamux.cluster.opening import open_cluster
+
+    # Off the main thread, where Ray would take SIGTERM for itself.
+    cluster = await asyncio.to_thread(stack.enter_context, open_cluster(settings.cluster, terms_of(settings)))
+    log.info("Joined the cluster at %s.", cluster.head)
+    return cluster
 
 
 async def _run(service: Service, reloader: Reloader, signals: Signals, url: str) -> None:

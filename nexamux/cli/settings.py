@@ -2,36 +2,51 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from cyclopts import App, ArgumentCollection, Parameter, Token, config, validators
 
 from nexamux.cli import defaults
 from nexamux.cli.config_file import ConfigFile, read_config
 from nexamux.cli.keys import read_keys
+from nexamux.cluster.address import Address, Local, parse_cluster
 from nexamux.errors import NexaMuxError
 from nexamux.sizes import Share, parse_budget
+
+T = TypeVar("T")
 
 _PREFIX = "NEXAMUX_"
 _CREDENTIAL = "api-keys"
 
 
 def _budget(_: object, tokens: Sequence[Token], name: str = "budget") -> int | Share:
+    return _parsed(parse_budget, tokens, name)
+
+
+def _parsed(parse: Callable[[str], T], tokens: Sequence[Token], name: str) -> T:
     [token] = tokens
     try:
-        return parse_budget(token.value)
+        return parse(token.value)
     except NexaMuxError as error:
         origin = token.keyword if token.source in ("cli", "env") else f"{name} in {token.source}"
         raise NexaMuxError(f"{origin}: {error}") from None
 
 
-def _host_budget(kind: object, tokens: Sequence[Token]) -> int | Share:
+def _host_budget(kind: object, tokens: Sequence[Token], name: str = "host_budget") -> int | Share:
     nothing = re.fullmatch(r"0+(\.0*)?\s*(%|[kmgt]?i?b?)", tokens[0].value.strip().lower())
-    return 0 if nothing else _budget(kind, tokens, "host_budget")
+    return 0 if nothing else _budget(kind, tokens, name)
+
+
+def _cache_budget(kind: object, tokens: Sequence[Token]) -> int | Share:
+    return _host_budget(kind, tokens, "cache_budget")
+
+
+def _cluster(_: object, tokens: Sequence[Token]) -> Address | Local | None:
+    return _parsed(parse_cluster, tokens, "cluster") if tokens[0].value.strip() else None
 
 
 def _check_origin(_: object, origin: str) -> None:
@@ -86,6 +101,16 @@ class Settings:
 
     threads: Positive | None = None
     """CPU workers. By default one for each physical core."""
+
+    cluster: Annotated[
+        Address | Local | None,
+        Parameter(n_tokens=1, accepts_keys=False, converter=_cluster, metavar="ADDRESS"),
+    ] = None
+    """Run on the nodes of the Ray cluster whose head is there, in place of this machine's devices.
+    local:N starts N nodes on loopback, to try it out."""
+
+    cache_budget: Annotated[int | Share | None, _SIZE, Parameter(converter=_cache_budget)] = None
+    """Cap on the weights that a node of a cluster keeps on its disk. By default half of the free disk."""
 
     speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
     """Guess tokens from earlier text and verify them in one step. The output is the same either way."""

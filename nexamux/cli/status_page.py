@@ -10,7 +10,7 @@ from rich.text import Text
 from nexamux.cli import gauges
 from nexamux.cli.terminal import printable
 from nexamux.sizes import format_bytes, round_up
-from nexamux.status import Eviction, ModelStatus, PageIn, Status
+from nexamux.status import Eviction, ModelStatus, NodeStatus, PageIn, Status
 
 _NARROWEST, _WIDEST = 50, 110
 _EVENTS_SHOWN = 8
@@ -34,7 +34,7 @@ class StatusPage:
         return Text("\n").join(stacked(sections))
 
     def devices(self) -> list[Text]:
-        return stacked(self._device(index) for index in range(len(self._status.devices)))
+        return stacked([self._nodes(), *map(self._device, range(len(self._status.devices)))])
 
     def models(self) -> list[Text]:
         models, unread = self._status.models, self._status.unread
@@ -62,6 +62,19 @@ class StatusPage:
         latest = sorted(events, key=lambda event: event.time)[::-1][:most]
         lines = [line for event in latest for line in self._wrapped(self._event(event), 2, hanging=26)]
         return [Text("Latest paging", "bold"), *lines] if lines else []
+
+    def _nodes(self) -> list[Text]:
+        lines = [Text("Nodes", "bold")] if self._status.nodes else []
+        for node in self._status.nodes:
+            title = Text.assemble(
+                f"{printable(node.name)}  ",
+                (node.state, "" if node.state == "up" else "bold yellow"),
+                (f"  {printable(node.address)}", "dim"),
+            )
+            lines += self._flowed([title, *(Text(fact, "dim") for fact in describe_link(node))], indent=2)
+            if node.notice:
+                lines += self._wrapped(Text(f"! {printable(node.notice)}", "bold yellow"), 4, hanging=2)
+        return lines
 
     def _device(self, index: int) -> list[Text]:
         status, device = self._status, self._status.devices[index]
@@ -195,6 +208,15 @@ def stacked(sections: Iterable[list[Text]]) -> list[Text]:
     return [line for section in sections if section for line in (Text(), *section)][1:]
 
 
+def describe_link(node: NodeStatus) -> list[str]:
+    if node.state != "up":
+        return []
+    return [
+        f"hop {format_seconds(node.hop_seconds)}, {format_bytes(round(node.link_bytes_per_second))}/s",
+        f"cache {format_bytes(node.cache_bytes)} of {format_bytes(node.cache_budget_bytes)}",
+    ]
+
+
 def format_speed(tokens_a_second: float) -> str:
     return f"{tokens_a_second:.{1 if tokens_a_second < 100 else 0}f}"
 
@@ -216,6 +238,7 @@ def _percent(part: int, whole: int) -> str:
 def _notes(model: ModelStatus) -> list[str]:
     facts = {
         "pinned": model.pinned,
+        f"{model.replicas} replicas": model.replicas > 1,
         f"priority {model.priority}": model.priority,
         f"TTL {model.ttl or 0:.10g} s": model.ttl is not None,
         f"{format_bytes(model.spilled_bytes)} spilled": model.spilled_bytes,

@@ -32,6 +32,7 @@ async def status(service: Service, http: web.Request) -> web.Response:
         with suppress(TimeoutError):
             await asyncio.wait_for(service.refresh(), wait)
     report = service.engine.status()
+    report.nodes = service.nodes()
     report.aliases = [Alias(name, entry.name) for name, entry in service.roster.aliases()]
     report.unread = sum(entry.unread for entry in service.engine.catalog.entries)
     report.problems = [printable(text) for text in service.config_problems + service.roster.problems]
@@ -40,6 +41,7 @@ async def status(service: Service, http: web.Request) -> web.Response:
 
 async def metrics(service: Service, http: web.Request) -> web.Response:
     report = service.engine.status()
+    report.nodes = service.nodes()
     tallies = deepcopy(current_tallies(service, http))
 
     def render() -> bytes:

@@ -1,6 +1,7 @@
 """What the routes work with."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -14,6 +15,7 @@ from nexamux.engine.roster import Roster
 from nexamux.server.access import Access
 from nexamux.server.drain import Drain
 from nexamux.server.errors import HttpError
+from nexamux.status import NodeStatus
 
 _PATIENCE_SECONDS = 2
 
@@ -24,6 +26,7 @@ class Service:
     roster: Roster
     headers: HeaderReader
     drain: Drain = field(default_factory=Drain, kw_only=True)
+    nodes: Callable[[], list[NodeStatus]] = field(default=list, kw_only=True)  # of a cluster
     # An edit of the config file may replace the rest.
     access: Access
     keep_alive_seconds: float  # 0 is off

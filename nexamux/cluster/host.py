@@ -1,0 +1,81 @@
+"""All that a node does for one daemon. It lives in a Ray actor, and ends with it."""
+
+import os
+import pickle
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+
+from nexamux.backends.cpu.kernels import INSTRUCTION_SETS, best_isa
+from nexamux.backends.select import open_devices, resolve_host_budget, speeds_of
+from nexamux.cluster.cache import Cache
+from nexamux.cluster.larder import Larder
+from nexamux.cluster.settings import VARIABLE, NodeSettings
+from nexamux.cluster.station import Station
+from nexamux.cluster.wire import MOST_DEVICES, DeviceFacts, NodeFacts, Pulse, Welcome
+from nexamux.errors import NexaMuxError
+
+
+class Host:
+    def __init__(self, welcome: Welcome, read_settings: Callable[[], NodeSettings]) -> None:
+        """`read_settings` is for a node that Ray's own command started."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        given = os.environ.get(VARIABLE)
+        own = msgspec.json.decode(given, type=NodeSettings) if given else read_settings()
+        settings = own.over(welcome.settings)
+        isa = os.environ["NEXAMUX_ISA"] = min(best_isa(), welcome.widest_isa, key=INSTRUCTION_SETS.index)
+        selection = open_devices(settings.backend, settings.budget, settings.threads, settings.devices)
+        if selection.standby:
+            selection.devices.pop().close()
+        devices = selection.devices[:MOST_DEVICES]
+        speeds = (selection.speeds or speeds_of(devices)) if welcome.measure else []
+        host_bytes = resolve_host_budget(devices, settings.host_budget) // len(devices)
+        self._stations = [Station(device, welcome.first_serial) for device in devices]
+        cache = Cache(platformdirs.user_cache_path("nexamux") / "weights", settings.cache_budget)
+        self._larder = Larder(self._stations, [Path(path).expanduser() for path in settings.models], cache)
+        self.facts = NodeFacts(
+            [
+                DeviceFacts(
+                    d.name,
+                    d.backend,
+                    d.budget_bytes,
+                    host_bytes,
+                    d.notice,
+                    isa,
+                    speeds[at] if speeds else None,
+                )
+                for at, d in enumerate(devices)
+            ],
+            self._larder.cache_bytes,
+            cache.budget_bytes,
+            " ".join(f"{name} is not used. {reason}" for name, reason in selection.failed) or None,
+        )
+
+    def step(self, message: bytes) -> bytes:
+        device, serial, calls = pickle.loads(message)
+        return pickle.dumps(self._stations[device].carry_out(serial, calls))
+
+    def weights(self, name: str, *arguments: Any) -> tuple[object, str | None]:
+        """A method of the larder: its result, or why it failed."""
+        try:
+            return getattr(self._larder, name)(*arguments), None
+        except NexaMuxError as error:
+            return None, str(error)
+        except Exception as error:
+            return None, f"{error!r}."
+
+    def pulse(self) -> Pulse:
+        lacking = [
+            (device, number, lodger.waiting)
+            for device, station in enumerate(self._stations)
+            for number, lodger in list(station.lodgers.items())
+            if lodger.lacks_weights()
+        ]
+        return Pulse(
+            max(station.stuck_seconds for station in self._stations), lacking, self._larder.cache_bytes
+        )

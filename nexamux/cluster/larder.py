@@ -1,0 +1,130 @@
+"""A node's side of getting weights: its own copy of a model if it has one, else the cache."""
+
+import os
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nexamux.backends.program import Program
+from nexamux.cluster.cache import Cache, Entry, NoRoomError, chunks_of, stretches
+from nexamux.cluster.contents import digest_of, identity_of
+from nexamux.cluster.lodger import Lodger
+from nexamux.cluster.station import Station
+from nexamux.engine.discovery import discover
+from nexamux.errors import ModelError
+from nexamux.weights.file import ModelFile
+from nexamux.weights.split import present_parts
+
+_IDLE_SECONDS = 2.0  # a model with no step for this long gives up its place in a full cache
+
+Key = tuple[int, int]  # a device, and one of its runners
+
+
+class Wanted(NamedTuple):
+    program: bytes  # pickled
+    part_sizes: list[int]
+    end: int
+    identity: str
+
+
+class Larder:
+    def __init__(self, stations: Sequence[Station], folders: Sequence[Path], cache: Cache) -> None:
+        self.cache = cache
+        self.cache_bytes = cache.used_bytes()
+        self._stations = stations
+        self._folders = folders
+        self._filling: dict[Key, tuple[Program, Entry]] = {}
+
+    def look(self, key: Key, wanted: Wanted) -> bool:
+        """Returns whether the runner has its weights, with no need of a digest."""
+        if not self._lodger(key).lacks_weights():
+            return True
+        file = next((file for file in self._alike(wanted) if identity_of(file) == wanted.identity), None)
+        if file:
+            self._deliver(key, pickle.loads(wanted.program), file)
+        return bool(file)
+
+    def hash_alike(self, wanted: Wanted) -> None:
+        """While the daemon hashes its own."""
+        with suppress(ModelError):
+            if file := next(self._alike(wanted), None):
+                digest_of(file)
+
+    def offer(self, key: Key, wanted: Wanted, digest: str) -> list[tuple[int, int]]:
+        """Returns the stretches to `write` before `commit`."""
+        program = pickle.loads(wanted.program)
+        for file in self._alike(wanted):
+            with suppress(ModelError):
+                if digest_of(file) == digest:
+                    self._deliver(key, program, file)
+                    return []
+        entry = self._entry(digest, program, wanted.end)
+        self._filling[key], self.cache_bytes = (program, entry), self.cache.used_bytes()
+        return stretches(entry.missing())
+
+    def write(self, key: Key, start: int, data: bytes) -> None:
+        if filling := self._filling.get(key):
+            filling[1].write(start, data)
+
+    def commit(self, key: Key) -> None:
+        if filling := self._filling.get(key):
+            if filling[1].missing().any():
+                raise ModelError("its cache was changed while it was being filled.")
+            self._deliver(key, *self._filling.pop(key))
+
+    def abandon(self, key: Key, reason: str) -> None:
+        if filling := self._filling.pop(key, None):
+            with self.cache.locked():  # a write may be under way
+                filling[1].close()
+        with self._stations[key[0]].turn:
+            self._lodger(key).fail(ModelError(reason))
+
+    def _lodger(self, key: Key) -> Lodger:
+        return self._stations[key[0]].lodger(key[1])
+
+    def _deliver(self, key: Key, program: Program, file: ModelFile) -> None:
+        with self._stations[key[0]].turn:
+            if (lodger := self._lodger(key)).in_step:  # which fails as it ends, since its file has changed
+                file.close()
+            else:
+                lodger.deliver(program, file)
+
+    def _alike(self, wanted: Wanted) -> Iterator[ModelFile]:
+        """The node's whole files of the right sizes, whatever their names."""
+        for found in discover(self._folders)[0]:
+            with suppress(OSError, ModelError):
+                if list(map(os.path.getsize, present_parts(found.path))) == wanted.part_sizes:
+                    yield ModelFile(found.path)
+
+    def _entry(self, digest: str, program: Program, end: int) -> Entry:
+        chunks, deadline = chunks_of(program, end), time.monotonic() + _IDLE_SECONDS
+        while True:
+            try:
+                return self.cache.open(digest, chunks)
+            except NoRoomError:
+                if chunks.sum() * end / len(chunks) > self.cache.budget_bytes or not self._release(deadline):
+                    raise
+
+    def _release(self, deadline: float) -> bool:
+        """Takes its entry from the model that has been idle longest, if that is long enough by `deadline`."""
+        holders = [
+            (lodger, station)
+            for station in self._stations
+            for lodger in list(station.lodgers.values())
+            if isinstance(lodger.file, Entry)
+        ]
+        if not holders:
+            return False
+        lodger, station = min(holders, key=lambda holder: holder[0].last_used)
+        if (idle_from := lodger.last_used + _IDLE_SECONDS) > deadline:
+            return False
+        time.sleep(max(0.0, idle_from - time.monotonic()))
+        with station.turn:
+            if lodger.in_step:
+                lodger.last_used = time.monotonic()
+            elif lodger.last_used + _IDLE_SECONDS <= time.monotonic():
+                lodger.give_up_file()
+        return True
