@@ -51,7 +51,7 @@ typedef struct {
     nx_buffer q, k, v, out;  // k.data is null if they are stored already
     nx_norm q_norm, k_norm;
     int heads, kv_heads, head_size, window, first_pair, rope_pairs;
-    bool rope_interleaved, causal, gated, norms_values;
+    bool rope_interleaved, causal, gated, norms_values, per_output;
     float v_eps, scale, growth;
     int growth_period;
     nx_kv_type kv_type;

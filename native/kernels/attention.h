@@ -17,6 +17,7 @@ static void norm_and_rotate(const attention_job *j, nx_buffer from, nx_norm norm
     from.data += column;
     evaluate(&(nx_source){.value = from, .norm = norm, .width = op->head_size}, token, out);
     const int count = op->rope_pairs;
+    if (op->per_output) token = j->step->output_rows[token];
     const float *restrict turn = j->step->rope + 2 * ((size_t)token * j->step->rope_pairs + op->first_pair);
 #define ROTATE(first, second)                                        \
     for (int i = 0; i < count; i++) {                                \
@@ -288,7 +289,7 @@ static void merge_item(const void *job, int item) {
     }
 }
 
-static void run_attention(nx_pool *pool, const nx_step *step, const nx_attention *op) {
+static void attend_runs(nx_pool *pool, const nx_step *step, const nx_attention *op) {
     attention_job job = {step, op, op->heads / op->kv_heads, 0};
     bool any_cut = false;
     for (const nx_run *run = step->runs; run < step->runs + step->run_count; run++) {
@@ -298,4 +299,23 @@ static void run_attention(nx_pool *pool, const nx_step *step, const nx_attention
     if (op->k.data) for_each_item(pool, store_item, &job, op->kv_heads * divide_up(step->tokens, BLOCK));
     for_each_item(pool, attend_item, &job, op->kv_heads * job.items_per_head);
     if (any_cut) for_each_item(pool, merge_item, &job, op->kv_heads * step->generated);
+}
+
+// Queries for the outputs alone make a step of their own, in which each is a generated token.
+static void run_attention(nx_pool *pool, const nx_step *step, const nx_attention *op) {
+    if (!op->per_output) {
+        attend_runs(pool, step, op);
+        return;
+    }
+    nx_run runs[step->outputs + 1];
+    const nx_run *run = step->runs;
+    for (int output = 0; output < step->outputs; output++) {
+        const int token = step->output_rows[output];
+        while (token >= run->first_token + run->count) run++;
+        runs[output] = (nx_run){output, 1, run->position + token - run->first_token, run->kv_blocks, run->window_blocks};
+    }
+    nx_step outputs = *step;
+    outputs.tokens = outputs.generated = outputs.run_count = step->outputs;
+    outputs.runs = runs;
+    attend_runs(pool, &outputs, op);
 }

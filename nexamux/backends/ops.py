@@ -116,6 +116,7 @@ class Attention:
     """Norm and rotate each head of q and k, store k and v as the program's `kv_type`, then attend.
 
     Consecutive query heads share a KV head. q and k may be overwritten, but k may also be v.
+    If it stores nothing, q and out may be `per_output`, and are then summed as generated tokens are.
     """
 
     q: Buffer

@@ -111,6 +111,7 @@ class Binding:
             **self._buffers(op, "q", "k", "v", "out"),
             **_copied(op, "heads", "gated", "growth", "growth_period"),
             **_copied(op.cache, "head_size", "window"),
+            "per_output": op.q.per_output,
             "kv_heads": op.cache.heads,
             "q_norm": self._norm(op.q_norm),
             "k_norm": self._norm(op.k_norm),
