@@ -12,6 +12,7 @@ from pathlib import Path
 from cpuinfo import get_cpu_info
 from platformdirs import user_cache_path
 
+from benchmarks.families import SHAPES, write_family
 from benchmarks.make_model import make_model
 from nexamux.backends.cpu.bandwidth import read_passes
 from nexamux.backends.cpu.device import CPUDevice
@@ -19,6 +20,7 @@ from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.select import open_device
 from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
+from nexamux.weights.tensor import TensorType
 from tests.daemon import Daemon
 
 # Random weights may settle on a token that has no text, and so sends no chunk to time.
@@ -26,7 +28,7 @@ PLAIN_TOKEN = 1000
 
 
 def cached_model(spec: str) -> Path:
-    """`spec` is a GGUF file, `smol:TYPE`, `lift:TYPE`, or `SHAPE:TYPE[:SEED]` for random weights."""
+    """`spec` is a GGUF file, `smol:TYPE`, `lift:TYPE`, or `FAMILY:TYPE` or `SHAPE:TYPE[:SEED]` for random weights."""
     if Path(spec).is_file():
         return Path(spec)
     kind, type_name, *seed = spec.split(":")
@@ -34,6 +36,8 @@ def cached_model(spec: str) -> Path:
     if not path.exists():
         if kind in ("smol", "lift"):
             make_model(kind, type_name, path)
+        elif kind in SHAPES:
+            write_family(kind, TensorType[type_name], path)
         else:
             make_model("noise", type_name, path, kind, int(seed[0]) if seed else 0)
     return path
