@@ -28,7 +28,7 @@ PLAIN_TOKEN = 1000
 
 
 def cached_model(spec: str) -> Path:
-    """`spec` is a GGUF file, `smol:TYPE`, `lift:TYPE`, or `FAMILY:TYPE` or `SHAPE:TYPE[:SEED]` for random weights."""
+    """`spec` is a file, `smol:TYPE`, `lift:TYPE` or, for random weights, `SHAPE:TYPE[:SEED]`."""
     if Path(spec).is_file():
         return Path(spec)
     kind, type_name, *seed = spec.split(":")
