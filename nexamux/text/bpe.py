@@ -1,31 +1,26 @@
 """Byte-level BPE: the tokenizer model that GGUF calls gpt2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from nexamux.text.index import StringIndex
-from nexamux.text.merging import merge
-from nexamux.text.settings import MERGES
-from nexamux.text.vocabulary import Vocabulary
-from nexamux.text.words import SplitRule
+from nexamux.text.merging import listed_ranks, merge
+from nexamux.text.vocabulary import Kind, Vocabulary
+from nexamux.text.words import SplitRule, best_fit
 from nexamux.weights.file import ModelFile
 
 # A vocabulary spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 up.
 _INVISIBLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
 _LETTERS = [chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_LETTERS)}
+_SAMPLED_TOKENS, _LONGEST_SAMPLED = 8192, 64
 
 
 class BytePairs:
-    def __init__(self, file: ModelFile, vocabulary: Vocabulary, rule: SplitRule) -> None:
-        merges = file.strings(MERGES)
-        self._ranks = StringIndex(merges, np.arange(len(merges)))
+    def __init__(self, file: ModelFile, vocabulary: Vocabulary, rules: Sequence[SplitRule]) -> None:
+        self._rank, self.nbytes = listed_ranks(file)
         self._find = vocabulary.normal.get
-        self._rule = rule
+        self._rule = best_fit(rules, self._sample(vocabulary)) if len(rules) > 1 else rules[0]
         # SmolLM2 has no token for some rare bytes, and its own tokenizer drops them.
         self._letters = [None if self._find(letter) is None else letter for letter in _LETTERS]
-        self.nbytes = self._ranks.nbytes
 
     def words(self, text: str, spaced: bool) -> Iterator[str]:
         return self._rule.words(text)
@@ -46,5 +41,11 @@ class BytePairs:
     def to_bytes(self, spelling: str) -> bytes:
         return b"".join([_BYTES.get(letter) or letter.encode() for letter in spelling])
 
-    def _rank(self, left: str, right: str) -> int | None:
-        return self._ranks.get(f"{left} {right}")
+    def _sample(self, vocabulary: Vocabulary) -> list[str]:
+        """Ordinary tokens from all over the vocabulary, of those that are whole characters."""
+        kinds = vocabulary.kinds
+        tokens = (
+            t for t in range(0, len(kinds), len(kinds) // _SAMPLED_TOKENS + 1) if kinds[t] == Kind.NORMAL
+        )
+        texts = (self.to_bytes(vocabulary.spelling(token)).decode(errors="replace") for token in tokens)
+        return [text for text in texts if 0 < len(text) <= _LONGEST_SAMPLED and "\ufffd" not in text]

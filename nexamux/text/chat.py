@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from nexamux.errors import ModelError, RequestError
 from nexamux.text.conversation import Conversation, Message, Tool
-from nexamux.text.dialect import Dialect, dialect_of, in_parts, template_variables
+from nexamux.text.dialect import Dialect, Json, dialect_of, in_parts, template_variables
 from nexamux.text.formats import HERMES, THINKING, Thinking
-from nexamux.text.history import shaped_history, uses_tools
+from nexamux.text.history import shaped_history, uses_tools, with_text_before_calls
 from nexamux.text.layout import Calls, Layout
 from nexamux.text.sandbox import render_template
 from nexamux.text.settings import is_bitnet_2b4t
@@ -43,23 +43,23 @@ def encode_chat(file: ModelFile, tokenizer: Tokenizer, conversation: Conversatio
         raise RequestError(message, conversation.fields.messages)
     prompt = _rendered(tokenizer, dialect, conversation, messages)
     # A model may have been taught to think after its template was written.
-    marks = dialect.thinking or next((pair for pair in THINKING if pair[1] in tokenizer.markers.tokens), None)
+    marks = dialect.thinking or next((m for m in THINKING if m.closing in tokenizer.markers.tokens), None)
     inside = False
     if marks:
         prompt, inside = _with_thinking(tokenizer, dialect, prompt, last, marks, conversation.thinking)
     prompt += tokenizer.as_text(last.content)
-    may_think = inside or (marks and not last.content and not prompt.rstrip().endswith(marks[1]))
-    begun = "" if inside else last.content.rpartition(marks[1])[2] if marks else last.content
+    may_think = inside or (marks and not last.content and not prompt.rstrip().endswith(marks.closing))
+    begun = "" if inside else last.content.rpartition(marks.closing)[2] if marks else last.content
     continues = bool(last.content or last.reasoning)
     # A schema's begun answer can't turn into a call.
     calls = (
-        _calls(dialect, conversation, tools)
+        _calls(tokenizer, dialect, conversation, tools)
         if tools and not (begun and conversation.answer_schema is not None)
         else None
     )
     schema, budget = conversation.answer_schema, conversation.thinking_budget
     layout = Layout(tokenizer, marks if may_think else None, inside, calls, schema, continues, budget)
-    return Chat(tokenizer.encode_shielded(prompt), layout, begun)
+    return Chat(tokenizer.encode_rendered(prompt), layout, begun)
 
 
 def chat_dialect(file: ModelFile, tokenizer: Tokenizer, for_tools: bool = False) -> Dialect | None:
@@ -87,10 +87,22 @@ def _rendered(
         if name in variables:
             raise RequestError(f"The template variable {name!r} can't be set.", "chat_template_kwargs")
         variables[name] = tokenizer.as_text(value) if isinstance(value, str) else value
+
+    def render(turns: Sequence[Json]) -> str:
+        return render_template(dialect.source, variables | {"messages": turns})
+
     try:
-        prompt = render_template(dialect.source, variables)
+        speaks_and_calls = any(turn["content"] and "tool_calls" in turn for turn in turns)
+        if (
+            speaks_and_calls
+            and (native := dialect.calls())
+            and native.format.opener
+            and dialect.puts_text_after_results()
+        ):
+            return with_text_before_calls(turns, native.format.opener, render)
+        prompt = render(turns)
         if turns and turns[-1]["content"].strip() not in prompt and dialect.wants_parts():
-            return render_template(dialect.source, variables | {"messages": list(map(in_parts, turns))})
+            return render(list(map(in_parts, turns)))
         return prompt
     except RequestError as error:
         error.field = conversation.fields.messages
@@ -106,7 +118,7 @@ def _with_thinking(
     tokenizer: Tokenizer, dialect: Dialect, prompt: str, last: Message, marks: Thinking, wanted: bool | None
 ) -> tuple[str, bool]:
     """The prompt with as much thinking as is settled already, and whether it ends inside the thinking."""
-    opening, closing = marks
+    opening, closing = marks.opening + marks.label, marks.closing
     if prompt.rstrip().endswith(closing):
         return prompt, False
     inside = prompt.rstrip().endswith(opening)
@@ -118,7 +130,7 @@ def _with_thinking(
         prompt, inside = f"{prompt}{opening}\n", True
     prompt += tokenizer.as_data(last.reasoning)
     if inside and (last.content or wanted is False):
-        return f"{prompt}\n{closing}\n\n", False
+        return f"{prompt}\n{closing}{marks.gap}", False
     return prompt, inside
 
 
@@ -126,10 +138,18 @@ def _spelling(tokenizer: Tokenizer, token: int | None) -> str:
     return "" if token is None else tokenizer.token_bytes(token).decode(errors="replace")
 
 
-def _calls(dialect: Dialect, conversation: Conversation, tools: Sequence[Tool]) -> Calls:
-    native, forced = dialect.calls(), conversation.forced_tool
+def _calls(
+    tokenizer: Tokenizer, dialect: Dialect, conversation: Conversation, tools: Sequence[Tool]
+) -> Calls:
+    native, forced = dialect.calls_with(tokenizer), conversation.forced_tool
+    form = native.format if native else HERMES
+    if form.notation and (odd := [tool.name for tool in tools if form.head[-1] in tool.name]):
+        message = (
+            f"This model can't call the tool {odd[0]!r}: in its calls, a name ends at {form.head[-1]!r}."
+        )
+        raise RequestError(message, "tools")
     return Calls(
-        native.format if native else HERMES,
+        form,
         [tool for tool in tools if forced in (None, tool.name)],
         required=conversation.must_call,
         parallel=conversation.parallel_calls and forced is None and (not native or native.parallel),

@@ -12,6 +12,7 @@ from nexamux.text.formats import (
     ARGUMENTS_CLOSE,
     CALL_FORMATS,
     KEY_OPEN,
+    PYTHON,
     THINKING,
     VALUE_CLOSE,
     CallFormat,
@@ -19,6 +20,7 @@ from nexamux.text.formats import (
     pattern,
 )
 from nexamux.text.sandbox import render_template
+from nexamux.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +38,16 @@ _TOOLS = [
 _SYSTEM, _USER, _ASSISTANT, _RESULT = (
     {"role": role, "content": f"probe_{role}_text"} for role in ("system", "user", "assistant", "tool")
 )
-_IGNORED = re.compile("|".join([r"\s", *(re.escape(marker) for pair in THINKING for marker in pair)]))
+_IGNORED = re.compile(
+    "|".join([r"\s", *(f"{re.escape(t.opening + t.label)}|{re.escape(t.closing)}" for t in THINKING)])
+)
 
 
 @dataclass(frozen=True, slots=True)
 class NativeCalls:
     format: CallFormat
     parallel: bool  # one turn can hold several
+    written: bool = True  # by the template, which otherwise expects them in a turn's text
 
 
 class Dialect:
@@ -50,13 +55,21 @@ class Dialect:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.thinking: Thinking | None = next((pair for pair in THINKING if pair[1] in source), None)
+        self.thinking: Thinking | None = next((marks for marks in THINKING if marks.closing in source), None)
         # `cached_property` has one lock for all instances, so a template that hangs would hold up the rest.
         self.takes_system = cache(self._takes_system)
         self.takes_later_system = cache(self._takes_later_system)
         self.takes_lone_result = cache(lambda: self._shows([_USER, _ASSISTANT, _RESULT], _RESULT))
         self.wants_parts = cache(self._wants_parts)
         self.calls = cache(self._calls)
+        self.puts_text_after_results = cache(self._puts_text_after_results)
+        self._passes_over_calls = cache(self._shows_all_but_calls)
+
+    def calls_with(self, tokenizer: Tokenizer) -> NativeCalls | None:
+        """LFM2's templates show tools and results, but only its vocabulary tells how it calls."""
+        if PYTHON.opener in tokenizer.markers.tokens and self._passes_over_calls():
+            return NativeCalls(PYTHON, parallel=True, written=False)
+        return self.calls()
 
     def _wants_parts(self) -> bool:
         """Some that were written for images too pass over content that is a plain string."""
@@ -81,14 +94,27 @@ class Dialect:
         log.warning("A chat template's format for tool calls is not a known one, so the generic one is used.")
         return None
 
-    def _reply_with_calls(self, prompt: str, count: int) -> str:
+    def _shows_all_but_calls(self) -> bool:
+        text = self._with_calls(1)
+        return _KEY in text and _RESULT["content"] in text and _VALUE not in text
+
+    def _puts_text_after_results(self) -> bool:
+        return (
+            _ASSISTANT["content"]
+            in self._with_calls(1, _ASSISTANT["content"]).partition(_RESULT["content"])[2]
+        )
+
+    def _with_calls(self, count: int, content: str = "") -> str:
         ids = [call_id(number) for number in range(count)]
         function = {"name": _NAME, "arguments": {_KEY: _VALUE}}
         calls = [{"id": id, "type": "function", "function": function} for id in ids]
         results = [_RESULT | {"tool_call_id": id, "name": _NAME} for id in ids]
-        text = self._render(
-            [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results], _TOOLS
+        return self._render(
+            [_USER, {"role": "assistant", "content": content, "tool_calls": calls}, *results], _TOOLS
         )
+
+    def _reply_with_calls(self, prompt: str, count: int) -> str:
+        text = self._with_calls(count)
         text, prompt = _IGNORED.sub("", text), _IGNORED.sub("", prompt)
         return text[len(prompt) :] if text.startswith(prompt) and _RESULT["content"] in text else ""
 
@@ -127,7 +153,13 @@ def call_id(number: int) -> str:
 
 
 def _writes(form: CallFormat, count: int, reply: str) -> bool:
-    tags = f"{KEY_OPEN}{_KEY}> {_VALUE} {VALUE_CLOSE} {ARGUMENTS_CLOSE}"
-    arguments = tags if form.tagged else f'{{ "{_KEY}" : "{_VALUE}" }}'
-    calls = f" {form.joint} ".join([f"{form.head.replace('NAME', _NAME)} {arguments} {form.tail}"] * count)
-    return bool(re.match(pattern(f"{form.opener} {form.start} {calls} {form.end}"), reply))
+    if notation := form.notation:
+        quote = re.escape(notation.quote) or "['\"]"
+        arguments = f"{_KEY}{notation.assign}{quote}{_VALUE}{quote}{re.escape(notation.close)}"
+    elif form.tagged:
+        arguments = pattern(f"{KEY_OPEN}{_KEY}> {_VALUE} {VALUE_CLOSE} {ARGUMENTS_CLOSE}")
+    else:
+        arguments = pattern(f'{{ "{_KEY}" : "{_VALUE}" }}')
+    call = pattern(form.head.replace("NAME", _NAME)) + arguments + pattern(form.tail)
+    calls = pattern(form.joint).join([call] * count)
+    return bool(re.match(pattern(f"{form.opener} {form.start}") + calls + pattern(form.end), reply))

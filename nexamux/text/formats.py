@@ -4,13 +4,25 @@ A call's syntax is stated once, and becomes both the grammar that enforces it an
 It is atoms with spaces between them, where a little white space may come. `(`, `|`, `)` and `)?` group atoms.
 """
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-Thinking = tuple[str, str]  # the markers around it
 
-THINKING: tuple[Thinking, ...] = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    opening: str
+    closing: str
+    label: str = ""  # text that follows the opening, and is part of it
+    gap: str = "\n\n"  # before the answer
+
+
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", "thought", gap=""),
+)
 
 BLANKS = " \t\r\n"
 GAP = r"[ \t\r\n]{1,8}"  # bounded, or a model could write white space for ever
@@ -21,6 +33,18 @@ GROUPING = ("(", "|", ")", ")?")
 
 # Arguments written as tags.
 KEY_OPEN, VALUE_CLOSE, ARGUMENTS_CLOSE = "<parameter=", "</parameter>", "</function>"
+# Templates write earlier calls' values as Python does, and models follow them.
+PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+
+
+@dataclass(frozen=True, slots=True)
+class Notation:
+    """Of arguments that are nearly JSON. A call's head ends with their opening bracket."""
+
+    assign: str  # after an argument's name
+    close: str
+    quote: str = ""  # on both sides of a string with no escapes. Without it, strings and objects are Python's
+    sorts_keys: bool = False  # the model is shown them in that order, and keeps to it
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,15 +60,26 @@ class CallFormat:
     end: str = ""
     tagged: bool = False  # arguments are tags, not a JSON object
     lead: str = ""  # a control token that may come first, and means nothing
+    notation: Notation | None = None
 
     @property
     def atoms(self) -> list[str]:
-        return " ".join([self.opener, self.start, self.head, self.tail, self.joint, self.end]).split()
+        quote = self.notation.quote if self.notation else ""
+        return " ".join([self.opener, self.start, self.head, quote, self.tail, self.joint, self.end]).split()
 
 
 _JSON_HEAD = '{ "name" : "NAME" , "arguments" :'
 
 HERMES = CallFormat("Hermes", "<tool_call>", _JSON_HEAD, "} </tool_call>", "<tool_call>")
+PYTHON = CallFormat(
+    "Python",
+    "<|tool_call_start|>",
+    "NAME(",
+    joint=",",
+    start="[",
+    end="] <|tool_call_end|>",
+    notation=Notation("=", ")"),
+)
 CALL_FORMATS = (
     HERMES,
     CallFormat("Qwen XML", "<tool_call>", "<function=NAME>", "</tool_call>", "<tool_call>", tagged=True),
@@ -58,9 +93,22 @@ CALL_FORMATS = (
     ),
     CallFormat("Mistral list", "[TOOL_CALLS]", _JSON_HEAD, '( , "id" : "ID" )? }', ",", start="[", end="]"),
     CallFormat("Mistral", "[TOOL_CALLS]", "NAME ( [CALL_ID] ID )? [ARGS]", joint="[TOOL_CALLS]"),
+    CallFormat(
+        "Gemma 4",
+        "<|tool_call>",
+        "call:NAME{",
+        "<tool_call|>",
+        "<|tool_call>",
+        notation=Notation(":", "}", '<|"|>', sorts_keys=True),
+    ),
+    PYTHON,
 )
 
 _HOLE = re.compile(r"(?<!\w)(NAME|ID)(?!\w)")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def holes(atom: str) -> list[str]:
@@ -70,7 +118,7 @@ def holes(atom: str) -> list[str]:
 
 def pattern(syntax: str, written: Callable[[str], str] = str) -> str:
     """A regular expression, with a group for each name. `written` gives a marker as it is read."""
-    filled = {"NAME": f"({NAME})", "ID": ID}
+    filled = {"NAME": f"({NAME}?)", "ID": ID}
     return "".join(
         atom.replace("(", "(?:")
         if atom in GROUPING

@@ -6,11 +6,13 @@ A rule marked `[lazy]` ends at its first match, and beats the free text that cou
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from nexamux.errors import RequestError
 from nexamux.text.conversation import ANY_OBJECT, Schema, Tool
-from nexamux.text.formats import ARGUMENTS_CLOSE, GAP, GROUPING, ID, KEY_OPEN, VALUE_CLOSE, holes
+from nexamux.text.formats import ARGUMENTS_CLOSE, GAP, GROUPING, ID, KEY_OPEN, VALUE_CLOSE, holes, quoted
 from nexamux.text.layout import Calls, Layout
+from nexamux.text.notation_grammar import NotationGrammar
 from nexamux.text.tagged import KEY, Parameters
 
 _JSON_OPTIONS = {
@@ -47,11 +49,20 @@ class _Grammar:
         self._characters = 0
         self._free = layout.schema is None and not (layout.calls and layout.calls.required)
         self._indent = "BLANK? " if self._free else '" "? ' * spaced
+        self._notation = self._notation_grammar()
 
     def text(self) -> str:
         start = self._start()
         rules = [f"{name}{'[lazy]' * lazy}: {body}" for (body, lazy), name in self._rules.items()]
-        return "\n".join([_OPTIONS, f"start: {start}", *rules, *_TERMINALS])
+        return "\n".join(
+            [
+                _OPTIONS,
+                f"start: {start}",
+                *rules,
+                *(self._notation.rules() if self._notation else ()),
+                *_TERMINALS,
+            ]
+        )
 
     def _rule(self, body: str, lazy: bool = False) -> str:
         if (body, lazy) not in self._rules:
@@ -60,6 +71,13 @@ class _Grammar:
             if self._characters > _MOST_CHARACTERS:
                 raise RequestError("The tools' schemas make too large a grammar.", "tools")
         return self._rules[body, lazy]
+
+    def _notation_grammar(self) -> NotationGrammar | None:
+        if not (notation := self._layout.calls and self._layout.calls.format.notation):
+            return None
+        quote = notation.quote and self._marker(notation.quote)
+        string = quote and f"{quote} {self._until('TEXT ', notation.quote)}"
+        return NotationGrammar(notation, self._rule, string, quote)
 
     def _start(self) -> str:
         layout = self._layout
@@ -72,11 +90,13 @@ class _Grammar:
         direct = answer if self._free else f"{self._indent}{answer}"
         if not layout.thinking:
             return direct
-        opening, closing = layout.thinking
+        opening, closing, label = layout.thinking.opening, layout.thinking.closing, layout.thinking.label
         thought = f"{self._until('TEXT ', closing)} {'' if self._free else 'GAP? '}{answer}"
         if layout.starts_thinking:
             return thought
-        return f"{direct} | {self._until(self._indent, opening, self._free)} {thought}"
+        return (
+            f"{direct} | {self._until(self._indent, opening, self._free)} {label and quoted(label)} {thought}"
+        )
 
     def _until(self, before: str, marker: str, lazy: bool = True) -> str:
         body = f"{before}{self._marker(marker)}"
@@ -84,10 +104,10 @@ class _Grammar:
 
     def _marker(self, marker: str) -> str:
         token = self._layout.control(marker)
-        return _literal(marker) if token is None else f"<[{token}]>"
+        return quoted(marker) if token is None else f"<[{token}]>"
 
     def _syntax(self, syntax: str, names: Sequence[str] = ()) -> str:
-        filled = {"NAME": f"({' | '.join(map(_literal, names))})", "ID": "ID"}
+        filled = {"NAME": f"({' | '.join(map(quoted, names))})", "ID": "ID"}
         return " ".join(
             atom
             if atom in GROUPING
@@ -124,9 +144,16 @@ class _Grammar:
         return f"{first} ({self._syntax(form.joint)} {call})* {self._syntax(form.end) or 'GAP?'}"
 
     def _arguments(self, calls: Calls, tool: Tool) -> str:
-        if calls.format.tagged:
-            tags = " ".join(self._tags(tool, self._layout.parameters[tool.name]))
-            return self._rule(f'{tags} GAP? "{ARGUMENTS_CLOSE}"')
+        if parameters := self._layout.parameters.get(tool.name):
+            if tool.strict and parameters.unenforceable:
+                message = (
+                    f"The schema of the tool {tool.name!r} is not supported: this model writes arguments one "
+                    f"by one, which can't be held to {parameters.unenforceable[0][:80]!r}."
+                )
+                raise RequestError(message, "tools", "unsupported_schema")
+            if self._notation:
+                return self._notation.arguments(parameters, partial(self._json, lenient=not tool.strict))
+            return self._rule(f'{" ".join(self._tags(tool, parameters))} GAP? "{ARGUMENTS_CLOSE}"')
         if not calls.enforces(tool):
             return self._rule(f"GAP? {self._json(ANY_OBJECT)}")
         schema = dict(tool.parameters or _NO_ARGUMENTS) | {"type": "object"}
@@ -141,12 +168,6 @@ class _Grammar:
         return self._rule(f"GAP? {self._json(schema, lenient=not tool.strict)}")
 
     def _tags(self, tool: Tool, parameters: Parameters) -> Iterator[str]:
-        if tool.strict and parameters.unenforceable:
-            message = (
-                f"The schema of the tool {tool.name!r} is not supported: this model writes arguments as "
-                f"tags, which can't be held to {parameters.unenforceable[0][:80]!r}."
-            )
-            raise RequestError(message, "tools", "unsupported_schema")
         if not parameters.enforced:
             yield f'(GAP? "{KEY_OPEN}" KEY ">" value)*'
             return
@@ -154,17 +175,13 @@ class _Grammar:
             if parameters.is_bare(key):
                 value = "value"
             elif words := parameters.words(key):
-                value = f'NEWLINE? ({" | ".join(map(_literal, words))}) NEWLINE? "{VALUE_CLOSE}"'
+                value = f'NEWLINE? ({" | ".join(map(quoted, words))}) NEWLINE? "{VALUE_CLOSE}"'
             else:
                 inner = self._json(parameters.standing_alone(schema), lenient=not tool.strict)
                 value = f'NEWLINE? {inner} NEWLINE? "{VALUE_CLOSE}"'
-            yield f"(GAP? {_literal(f'{KEY_OPEN}{key}>')} {value})" + "?" * (key not in parameters.required)
+            yield f"(GAP? {quoted(f'{KEY_OPEN}{key}>')} {value})" + "?" * (key not in parameters.required)
 
     def _json(self, schema: Schema, lenient: bool = False) -> str:
         """`lenient` passes over keywords that can't be enforced."""
         options = _JSON_OPTIONS | {"lenient": lenient}
         return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -2,11 +2,13 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, groupby
 
 from nexamux.text.conversation import Message, Tool, ToolCall
 from nexamux.text.dialect import Dialect, Json, call_id
+from nexamux.text.formats import PYTHON
+from nexamux.text.notation import python_call
 from nexamux.text.tokenizer import Tokenizer
 
 _GENERIC_INSTRUCTIONS = """You can use these tools. Each line has one, with a schema of its arguments.
@@ -29,15 +31,35 @@ def shaped_history(
     described = [_described(tokenizer, tool) for tool in tools]
     calling = bool(tools) or any(message.tool_calls for message in messages)
     if calling or (uses_tools(messages, tools) and not dialect.takes_lone_result()):
-        native = dialect.calls() if calling else None
+        native = dialect.calls_with(tokenizer) if calling else None
         if not native or _RESULT_END in dialect.source:
             _keep_results_open(turns)
         if not native:
             turns, described = _in_generic_format(turns, described), []
         elif not native.parallel:
             turns = list(_one_call_at_a_time(turns))
+        elif not native.written:
+            turns = list(map(_with_python_calls, turns))
+    if "message.thinking" in dialect.source:  # LFM2.5's name for it
+        turns = [t | {"thinking": t["reasoning_content"]} if "reasoning_content" in t else t for t in turns]
     functions = [{"type": "function", "function": tool} for tool in described]
     return _with_system_turns_taken(turns, dialect), functions or None
+
+
+def with_text_before_calls(
+    turns: Sequence[Json], opener: str, render: Callable[[Sequence[Json]], str]
+) -> str:
+    """Gemma 4's template would put what came before a turn's calls after their results, and end the turn
+    there, with no reply opened. `opener` starts each call."""
+    texts = [
+        "" if number else turn["content"].strip()
+        for turn in turns
+        for number, _ in enumerate(turn.get("tool_calls", ()))
+    ]
+    first, *calls = render([t | {"content": ""} if "tool_calls" in t else t for t in turns]).split(opener)
+    if len(calls) != len(texts):  # it shows the marker elsewhere too
+        return render(turns)
+    return first + "".join(text + opener + call for text, call in zip(texts, calls, strict=True))
 
 
 def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
@@ -130,6 +152,13 @@ def _one_call_at_a_time(turns: Sequence[Json]) -> Iterator[Json]:
             yield ({"role": "assistant", "content": ""} if number else turn) | {"tool_calls": [call]}
             if result := results.pop(call["id"], None):
                 yield result
+
+
+def _with_python_calls(turn: Json) -> Json:
+    if calls := turn.pop("tool_calls", None):
+        written = ", ".join(python_call(**call["function"]) for call in calls)
+        turn["content"] += PYTHON.opener + PYTHON.start + written + PYTHON.end.replace(" ", "")
+    return turn
 
 
 def _in_generic_format(turns: Sequence[Json], tools: Sequence[object]) -> list[Json]:

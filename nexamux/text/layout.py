@@ -42,8 +42,13 @@ class Layout:
         self.schema = schema
         self.continues = continues
         self.thinking_budget = thinking_budget if thinking else None
-        self.thinking_end = tokenizer.encode_part(f"\n{thinking[1]}", spaced=False) if thinking else []
-        atoms = dict.fromkeys([*(thinking or ()), *(calls.format.atoms if calls else ())])
+        self.thinking_end = tokenizer.encode_part(f"\n{thinking.closing}", spaced=False) if thinking else []
+        atoms = dict.fromkeys(
+            [
+                *((thinking.opening, thinking.closing) if thinking else ()),
+                *(calls.format.atoms if calls else ()),
+            ]
+        )
         # A marker that is a control token counts only as that token, so the parser is given a stand-in.
         self._controls = tokenizer.controls.tokens
         tokens = [self._controls[atom] for atom in atoms if atom in self._controls]
@@ -53,8 +58,8 @@ class Layout:
             self.names = {tool.name for tool in calls.tools}
             self.first_head = regex.compile(pattern(f"{form.start} {form.head}", self.written))
             self.next_head = regex.compile(pattern(f"{form.tail} {form.joint} {form.head}", self.written))
-            tagged = calls.tools if form.tagged else ()
-            self.parameters = {tool.name: Parameters(tool, calls.enforces(tool)) for tool in tagged}
+            listed = calls.tools if form.tagged or form.notation else ()
+            self.parameters = {tool.name: Parameters(tool, calls.enforces(tool)) for tool in listed}
 
     @property
     def constrained(self) -> bool:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from nexamux.text.sharing import sharing_the_gil
 
@@ -13,9 +14,12 @@ class Literals:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self.tokens = {spelling: token for spelling, token in tokens.items() if spelling}
         self._sorted = sorted(self.tokens)
-        self._lengths = sorted({len(spelling) for spelling in self.tokens}, reverse=True)
+        self._lengths = {  # by the first character, longest first
+            initial: sorted(set(map(len, spellings)), reverse=True)
+            for initial, spellings in groupby(self._sorted, lambda spelling: spelling[0])
+        }
         # One pattern of all the spellings would try thousands of them at each place, holding the GIL.
-        initials = re.escape("".join({spelling[0] for spelling in self.tokens}))
+        initials = re.escape("".join(self._lengths))
         self._initial = re.compile(f"[{initials}]" if initials else "(?!)")
         self.nbytes = sum(_BYTES_PER_ENTRY + len(spelling) for spelling in self.tokens)
 
@@ -37,13 +41,14 @@ class Literals:
         trimmed_length = len(text.rstrip())
         for initial in sharing_the_gil(self._initial.finditer(text)):
             start = initial.start()
-            near_end = 0 < trimmed_length - start < self._lengths[0]
+            near_end = 0 < trimmed_length - start < self._lengths[initial[0]][0]
             if self._spelling_at(text, start) or (near_end and self._begins_one(text[start:trimmed_length])):
                 yield start
 
     def _spelling_at(self, text: str, start: int) -> str | None:
-        if self._begins_one(text[start : start + self._lengths[-1]]):
-            for length in self._lengths:
+        lengths = self._lengths[text[start]]
+        if self._begins_one(text[start : start + lengths[-1]]):
+            for length in lengths:
                 if (spelling := text[start : start + length]) in self.tokens:
                     return spelling
         return None

@@ -3,8 +3,23 @@
 from collections.abc import Callable
 from heapq import heappop, heappush
 
+import numpy as np
 
-def merge(word: str, rank_of: Callable[[str, str], int | None]) -> list[str]:
+from nexamux.text.index import StringIndex
+from nexamux.text.settings import MERGES
+from nexamux.weights.file import ModelFile
+
+Rank = Callable[[str, str], int | None]
+
+
+def listed_ranks(file: ModelFile) -> tuple[Rank, int]:
+    """A pair's place among the file's merges, and the bytes that this takes."""
+    merges = file.strings(MERGES)
+    ranks = StringIndex(merges, np.arange(len(merges)))
+    return lambda left, right: ranks.get(f"{left} {right}"), ranks.nbytes
+
+
+def merge(word: str, rank_of: Rank) -> list[str]:
     """Starting from characters, joins the lowest-ranked neighbours, leftmost first, until none has a rank."""
     # A piece is kept where its first character was; the other places it covers are empty.
     pieces = list(word)

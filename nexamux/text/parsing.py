@@ -8,9 +8,10 @@ from collections.abc import Callable
 from secrets import token_hex
 
 from nexamux.text.conversation import CallArguments, CallStart, Content, Part, Reasoning
-from nexamux.text.formats import BLANKS
+from nexamux.text.formats import BLANKS, Thinking
 from nexamux.text.layout import Layout
-from nexamux.text.stops import split_at
+from nexamux.text.notation import NotationReader
+from nexamux.text.stops import split_at, unfinished_start
 from nexamux.text.tagged import TagReader
 
 _STRUCTURE = re.compile(r'[{}"\\]')
@@ -21,7 +22,10 @@ class Parser:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._opening, self._closing = map(layout.written, layout.thinking or ("", ""))
+        marks = layout.thinking or Thinking("", "")
+        self._opening, self._closing = layout.written(marks.opening), layout.written(marks.closing)
+        self._labelled = marks.label and self._opening + marks.label
+        self._unlabelled = ""  # held back until it is known to be no label
         self._opener = layout.written(layout.calls.format.opener) if layout.calls else ""
         self._stray = {ord(stand_in): None for stand_in in layout.stand_ins.values()}
         self._state: Callable[[], bool] = self._before_thinking if layout.thinking else self._before_answer
@@ -30,7 +34,7 @@ class Parser:
         self._parts: list[Part] = []
         self._blank = ""  # held back, since white space next to a marker belongs to the marker
         self._after_marker = False
-        self._arguments: _ObjectReader | TagReader = _ObjectReader()
+        self._arguments: _ObjectReader | TagReader | NotationReader = _ObjectReader()
         self.thinking = self.calling = False
         self.calls = 0
         if layout.starts_thinking:
@@ -38,7 +42,7 @@ class Parser:
             self._after_marker = not layout.continues
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
-        self._text += text
+        self._text += self._without_labels(text, last) if self._labelled else text
         self._last = last
         self._parts = []
         while self._state():
@@ -46,6 +50,13 @@ class Parser:
         if last and self._blank and not (self.thinking or self.calling):
             self._parts.append(Content(self._blank))
         return self._parts
+
+    def _without_labels(self, text: str, last: bool) -> str:
+        """Anywhere, since Gemma 4 sometimes ends its answer with an empty thought."""
+        text = self._unlabelled + text
+        safe = len(text) if last else unfinished_start(text, self._labelled)
+        self._unlabelled = text[safe:]
+        return text[:safe].replace(self._labelled, self._opening)
 
     def _before_thinking(self) -> bool:
         self._hold_blanks()
@@ -106,12 +117,14 @@ class Parser:
         self._text = self._text[head.end() :]
         self._parts.append(CallStart(self.calls, f"call_{token_hex(12)}", head[1]))
         self.calls += 1
-        parameters = layout.parameters.get(head[1])
-        self._state, self._arguments = (
-            self._in_arguments,
-            TagReader(parameters) if parameters else _ObjectReader(),
-        )
+        self._state, self._arguments = self._in_arguments, self._reader(head[1])
         return True
+
+    def _reader(self, name: str) -> "_ObjectReader | TagReader | NotationReader":
+        layout = self._layout
+        if layout.calls and (notation := layout.calls.format.notation):
+            return NotationReader(layout.written(notation.quote))
+        return TagReader(layout.parameters[name]) if name in layout.parameters else _ObjectReader()
 
     def _in_arguments(self) -> bool:
         written, self._text = self._arguments.read(self._text)

@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from nexamux.text.conversation import Tool
-from nexamux.text.formats import ARGUMENTS_CLOSE, KEY_OPEN, VALUE_CLOSE
+from nexamux.text.formats import ARGUMENTS_CLOSE, KEY_OPEN, PYTHON_SPELLINGS, VALUE_CLOSE, quoted
 from nexamux.text.stops import split_at
 
 KEY = r"[^<>\n]{1,256}"
 
 _NEXT = re.compile(rf"\s*(?:{KEY_OPEN}({KEY})>|{ARGUMENTS_CLOSE})")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _BEYOND_PROPERTIES = {
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
     *("patternProperties", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -28,8 +28,6 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
 }
 _ALL_BUT_TEXT = frozenset(kind for kinds in _TYPES.values() for kind in kinds)
-# Templates write earlier calls' values as Python does, and models follow them.
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 _MOST_BRANCHES = 64
 
 
@@ -54,18 +52,18 @@ class Parameters:
     def is_bare(self, key: str) -> bool:
         """Whether any text is a valid value."""
         return any(
-            branch.keys() <= _ANNOTATIONS | {"type"} and "string" in _type_names(branch, ["string"])
-            for branch in self._branches(self.schemas.get(key), exact=True)
+            branch.keys() <= ANNOTATIONS | {"type"} and "string" in type_names(branch, ["string"])
+            for branch in self.branches(self.schemas.get(key), exact=True)
         )
 
     def words(self, key: str) -> list[str] | None:
         """The values, if the schema is no more than a list of one-line strings."""
-        branches = list(self._branches(self.schemas.get(key), exact=True))
-        if len(branches) != 1 or not branches[0].keys() <= _ANNOTATIONS | {"type", "enum"}:
+        branches = list(self.branches(self.schemas.get(key), exact=True))
+        if len(branches) != 1 or not branches[0].keys() <= ANNOTATIONS | {"type", "enum"}:
             return None
         words = branches[0].get("enum")
         plain = isinstance(words, list) and all(isinstance(w, str) and re.fullmatch(KEY, w) for w in words)
-        return words if plain and words and "string" in _type_names(branches[0], ["string"]) else None
+        return words if plain and words and "string" in type_names(branches[0], ["string"]) else None
 
     def types(self, key: str) -> frozenset[type]:
         """What a value is taken for if it is valid JSON. Otherwise it is text."""
@@ -74,12 +72,12 @@ class Parameters:
         if self.enforced and not self.is_bare(key):
             return _ALL_BUT_TEXT | {str}  # the grammar can only check a string's rules inside quotes
         kinds: set[type] = set()
-        for branch in self._branches(self.schemas.get(key, {}), exact=False):
+        for branch in self.branches(self.schemas.get(key, {}), exact=False):
             listed = [branch["const"]] if "const" in branch else branch.get("enum")
             if isinstance(listed, list):
                 kinds.update(map(type, listed))
             else:
-                kinds.update(kind for name in _type_names(branch, [*_TYPES]) for kind in _TYPES.get(name, ()))
+                kinds.update(kind for name in type_names(branch, [*_TYPES]) for kind in _TYPES.get(name, ()))
         return frozenset(kinds - {str})
 
     def standing_alone(self, schema: object) -> dict[str, Any]:
@@ -89,7 +87,7 @@ class Parameters:
         moved = json.dumps({"allOf": [schema], "$defs": {"whole": self.root}})
         return dict(json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/whole')))
 
-    def _branches(self, schema: object, exact: bool) -> Iterator[dict[str, Any]]:
+    def branches(self, schema: object, exact: bool) -> Iterator[dict[str, Any]]:
         """The schemas of which a value matches one. Unless `exact`, keywords beside a choice are left out."""
         waiting = [schema]
         for _ in range(_MOST_BRANCHES):  # references may form a loop
@@ -101,7 +99,7 @@ class Parameters:
                 continue
             choices = ("$ref", "anyOf") if exact else ("$ref", "anyOf", "oneOf", "allOf")
             choice = next((key for key in choices if key in branch), None)
-            if choice is None or (branch.keys() - _ANNOTATIONS != {choice} if exact else "type" in branch):
+            if choice is None or (branch.keys() - ANNOTATIONS != {choice} if exact else "type" in branch):
                 yield branch
             elif choice == "$ref":
                 waiting.append(self._referred(branch[choice]))
@@ -115,7 +113,7 @@ class Parameters:
         return found
 
 
-def _type_names(schema: dict[str, Any], default: list[str]) -> list[str]:
+def type_names(schema: Mapping[str, Any], default: list[str]) -> list[str]:
     names = schema.get("type", default)
     return [str(name) for name in names] if isinstance(names, list) else [str(names)]
 
@@ -150,7 +148,7 @@ class TagReader:
     def _begin_value(self, key: str) -> str:
         separator, self._separator = self._separator, ", "
         self._types, self._fresh = self._parameters.types(key), True
-        return f"{separator}{_quoted(key)}: " + ("" if self._types else '"')
+        return f"{separator}{quoted(key)}: " + ("" if self._types else '"')
 
     def _more_of_value(self, more: str, ended: bool) -> str:
         """One newline on each side of a value belongs to its tags."""
@@ -164,7 +162,7 @@ class TagReader:
         self._value = "" if ended else self._value[len(value) :]
         if ended:
             self._types = None
-        return _typed(value, types) if types else _quoted(value)[1:-1] + '"' * ended
+        return _typed(value, types) if types else quoted(value)[1:-1] + '"' * ended
 
     def _end(self) -> str:
         self.done = True
@@ -172,12 +170,8 @@ class TagReader:
 
 
 def _typed(value: str, types: frozenset[type]) -> str:
-    spelt = _PYTHON_SPELLINGS.get(value.strip(), value.strip())
+    spelt = PYTHON_SPELLINGS.get(value.strip(), value.strip())
     try:
-        return spelt if type(msgspec.json.decode(spelt)) in types else _quoted(value)
+        return spelt if type(msgspec.json.decode(spelt)) in types else quoted(value)
     except (msgspec.DecodeError, RecursionError):
-        return _quoted(value)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return quoted(value)

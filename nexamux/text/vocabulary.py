@@ -1,5 +1,6 @@
 """A file's tokens and their kinds, with no Python object for an ordinary token."""
 
+import re
 import sys
 from enum import IntEnum
 from itertools import compress
@@ -23,7 +24,13 @@ class Kind(IntEnum):
 
 
 # Files often declare only one of the tokens that their model ends a reply with.
-_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "</s>")
+_ENDINGS = {
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "</s>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+}
+_TURN_START = "<start_of_turn>"
+# Converters call some of these added tokens, so that their programs' parsers get to see them.
+_CONTROL_SPELLING = re.compile(r"<\|.+>|<.+\|>")
 
 
 class Vocabulary:
@@ -33,13 +40,16 @@ class Vocabulary:
         self._starts = np.cumsum([0, *map(len, tokens)], dtype=np.int32).data
 
         kinds = _read_kinds(file, len(tokens))
-        endings = {token for token, text in enumerate(tokens) if text in _ENDINGS}
-        # In Qwen's vocabulary "</s>" is ordinary HTML.
-        endings = {token for token in endings if tokens[token] != "</s>" or kinds[token] != Kind.NORMAL}
-        self.stop_tokens = settings.stop_tokens | endings
+        known = {text: token for token, text in enumerate(tokens) if text in _ENDINGS or text == _TURN_START}
+        if "</s>" in known and (kinds[known["</s>"]] == Kind.NORMAL or "<eos>" in known):
+            del known["</s>"]  # in Qwen's and Gemma's vocabularies it is HTML
+        self.stop_tokens = settings.stop_tokens | {known[text] for text in known.keys() & _ENDINGS}
         # Some converters type these as ordinary, which would break the chat template.
-        for token in (settings.bos, *self.stop_tokens):
+        for token in (settings.bos, known.get(_TURN_START), *self.stop_tokens):
             if token is not None and tokens[token].startswith("<") and tokens[token].endswith(">"):
+                kinds[token] = Kind.CONTROL
+        for token in np.flatnonzero(kinds == Kind.ADDED).tolist():
+            if _CONTROL_SPELLING.fullmatch(tokens[token]):
                 kinds[token] = Kind.CONTROL
         self.kinds = kinds.tobytes()
 

@@ -1,11 +1,13 @@
 """How each family of BPE vocabularies cuts text into words. No merge crosses the edge of a word."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import regex
 
 _CONTRACTION = "'(?:s|t|re|ve|m|ll|d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_LINES = r"\s*[\r\n]+"
 # The last space of a run is left to start the next word.
 _SPACES = r"\s+(?!\S)|\s+"
 
@@ -14,7 +16,6 @@ _SPACES = r"\s+(?!\S)|\s+"
 class SplitRule:
     patterns: tuple[str, ...]  # each cuts up the matches of the one before, and leaves nothing unmatched
     prefers_whole_words: bool = False  # a word that is itself a token skips the merges
-    adds_bos: bool = False  # where the file doesn't say
 
     def words(self, text: str) -> Iterator[str]:
         words = iter([text])
@@ -29,28 +30,42 @@ def _matches(pattern: regex.Pattern[str], texts: Iterator[str]) -> Iterator[str]
 
 
 def _llama_style(letters: str, number: str) -> str:
-    return "|".join(
-        [
-            f"(?i:{_CONTRACTION})",
-            rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
-            number,
-            rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
-            r"\s*[\r\n]+",
-            _SPACES,
-        ]
-    )
+    word = rf"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+"
+    return "|".join([word, number, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _LINES, _SPACES])
+
+
+def _by_case(ending: str, number: str) -> str:
+    """A capital that follows a small letter starts a word."""
+    large, small = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = [f"{_LEAD}{large}*{small}+{ending}", f"{_LEAD}{large}+{small}*{ending}"]
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _LINES, _SPACES])
 
 
 _GPT2 = "|".join([_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", r" ?[^\s\p{L}\p{N}]+", _SPACES])
-_LLAMA3 = SplitRule((_llama_style(r"\p{L}", r"\p{N}{1,3}"),), prefers_whole_words=True, adds_bos=True)
+_TEKKEN = _by_case("", r"\p{N}")
+_LLAMA3 = SplitRule((_llama_style(r"\p{L}", r"\p{N}{1,3}"),), prefers_whole_words=True)
+_DIGITS = r"\p{N}|\P{N}+"
+_PUNCTUATION = r"[\p{P}$+<=>^`|~]+|[^\p{P}$+<=>^`|~]+"
+_FALCON = SplitRule((_PUNCTUATION, _GPT2, _DIGITS))
 
-# By the value of tokenizer.ggml.pre.
+# By the value of tokenizer.ggml.pre. Programs disagree on what Falcon's names mean, so there the
+# vocabulary decides among their readings.
 SPLIT_RULES = {
-    "gpt-2": SplitRule((_GPT2,)),
-    "olmo": SplitRule((_GPT2,)),
-    "smollm": SplitRule((r"\p{N}|\P{N}+", _GPT2)),
-    "llama-bpe": _LLAMA3,
-    "falcon3": _LLAMA3,
-    "qwen2": SplitRule((_llama_style(r"\p{L}", r"\p{N}"),)),
-    "qwen35": SplitRule((_llama_style(r"\p{L}\p{M}", r"\p{N}"),)),
+    "gpt-2": (SplitRule((_GPT2,)),),
+    "olmo": (SplitRule((_GPT2,)),),
+    "smollm": (SplitRule((_DIGITS, _GPT2)),),
+    "llama-bpe": (_LLAMA3,),
+    "lfm2": (_LLAMA3,),
+    "dbrx": (SplitRule(_LLAMA3.patterns),),
+    "falcon3": (_FALCON, _LLAMA3),
+    "falcon_e": (SplitRule((_PUNCTUATION, _TEKKEN)), _FALCON, _LLAMA3),
+    "qwen2": (SplitRule((_llama_style(r"\p{L}", r"\p{N}"),)),),
+    "qwen35": (SplitRule((_llama_style(r"\p{L}\p{M}", r"\p{N}"),)),),
+    "tekken": (SplitRule((_TEKKEN,), prefers_whole_words=True),),
+    "gpt-4o": (SplitRule((_by_case(f"(?i:{_CONTRACTION})?", r"\p{N}{1,3}"),)),),
 }
+
+
+def best_fit(rules: Sequence[SplitRule], tokens: Sequence[str]) -> SplitRule:
+    """The first of those that cut the fewest tokens. The rule that a vocabulary was trained by cuts none."""
+    return min(rules, key=lambda rule: sum(next(rule.words(token)) != token for token in tokens))

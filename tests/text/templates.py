@@ -36,6 +36,26 @@ MISTRAL_LIST = template(
     SWITCH,
 )
 MISTRAL = template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", between="", opening=SWITCH)
+_GEMMA_VALUE = (
+    "{% macro v(x) %}{% if x is string %}<|\"|>{{ x }}<|\"|>{% elif x is mapping %}{{ '{' }}"
+    "{% for key in x | sort %}{{ key if key.isidentifier() else v(key) }}:"
+    "{{ v(x[key]) }}{{ ',' if not loop.last }}"
+    "{% endfor %}}{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ x | lower if x is boolean else x }}{% endif %}{% endmacro %}"
+)
+GEMMA = _GEMMA_VALUE + template(
+    "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>", between="", opening=SWITCH
+).replace("<think>", "<|channel>thought\n").replace("</think>", "<channel|>")
+PYTHON = template(
+    "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}="
+    "{{ value | tojson if value is iterable else value }}{{ ', ' if not loop.last }}{% endfor %})",
+    "<|tool_call_start|>[",
+    ", ",
+    "]<|tool_call_end|>",
+    SWITCH,
+)
+# As LFM2's first ones, it knows tools and results but not calls.
+CALLS_IN_TEXT = template("", between="", opening=SWITCH)
 UNKNOWN = template("<tool_call>{{ f.name }}({{ f.arguments | tojson }})</tool_call>", opening=SWITCH)
 
 NATIVE = {
@@ -44,5 +64,9 @@ NATIVE = {
     "Llama 3": LLAMA,
     "Mistral list": MISTRAL_LIST,
     "Mistral": MISTRAL,
+    "Gemma 4": GEMMA,
+    "Python": PYTHON,
 }
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+MARKERS += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+MARKERS += ["<|tool_call_start|>", "<|tool_call_end|>"]

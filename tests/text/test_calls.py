@@ -1,5 +1,6 @@
 """Templates, grammars and the parser together, with no model: the tests choose the tokens."""
 
+import ast
 import json
 import random
 from dataclasses import replace
@@ -118,7 +119,7 @@ class Model:
         constraint, tokens, goal = self.constraint(chat), [], b""
         goals = [
             text.encode()
-            for text in [*MARKERS, "</parameter>", '"', "}", "]", '{"name":"book","parameters":']
+            for text in [*MARKERS, "</parameter>", '"', "'", "}", "]", ")", '{"name":"book","parameters":']
         ]
         while not constraint.complete:
             mask = constraint.allowed()
@@ -289,6 +290,119 @@ def test_a_tagged_value_takes_the_type_that_its_schema_gives(model, schema, writ
     assert model(templates.TAGGED).hears(text, tools=[tool])[2] == [("f", {"key": value})]
 
 
+def in_notation(source, arguments):
+    if source == templates.GEMMA:
+        return "<|tool_call>call:f{" + arguments.replace("`", '<|"|>') + "}<tool_call|>"
+    return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        r"""['it\'s "x"', "\"'\\", '\n\t\x41\u00e9\U0001f642', '']""",
+        """{'a': [True, None, -1.5e3], "b": {}, 'c)': [[], False]}""",
+    ],
+)
+def test_pythons_values_are_read_as_python_reads_them(model, value):
+    it, text = model(templates.PYTHON, "control"), in_notation(templates.PYTHON, f"x={value}, y=1")
+    tokens = [
+        t
+        for part in it.tokenizer.controls.split(text)
+        for t in ([part] if type(part) is int else part.encode())
+    ]
+    assert it.read(it.chat(tools=[Tool("f")]), tokens)[2] == [("f", {"x": ast.literal_eval(value), "y": 1})]
+
+
+@pytest.mark.parametrize(
+    ("source", "written", "arguments"),
+    [
+        (templates.PYTHON, r"a='\d\ud83d\ude42\ud83d' , b=true", {"a": "\\d🙂\\ud83d", "b": True}),
+        (
+            templates.GEMMA,
+            'a b:`\\n"\n}`, `c:`: {d:[null,"\\n"]}',
+            {"a b": '\\n"\n}', "c:": {"d": [None, "\n"]}},
+        ),
+    ],
+    ids=["Python", "Gemma 4"],
+)
+def test_a_notation_takes_jsons_spellings_too(model, source, written, arguments):
+    assert model(source, "control").hears(in_notation(source, written), tools=[Tool("f")])[2] == [
+        ("f", arguments)
+    ]
+
+
+TREE = {
+    "type": "object",
+    "properties": {
+        "size": {"type": ["number", "null"]},
+        "Kind": {"enum": ["it's", "a"]},
+        "x=y": {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 2},
+        "child": {"$ref": "#/$defs/node"},
+    },
+    "required": ["Kind"],
+    "$defs": {
+        "node": {
+            "type": "object",
+            "properties": {"id": {"type": "integer"}, "next": {"$ref": "#/$defs/node"}},
+            "required": ["id"],
+        }
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "written"),
+    [
+        (templates.GEMMA, 'child:{id:1,next:{"id": 2}},Kind:`a`,size:None,`x=y`:[`p`,`q`]'),
+        (templates.PYTHON, """size=None, Kind='a', "x=y"=['p', "q"], child={'id': 1, "next": {"id": 2}}"""),
+    ],
+    ids=["Gemma 4", "Python"],
+)
+def test_a_schema_is_enforced_in_the_models_own_notation(model, source, written):
+    it, rng = model(source, "control"), random.Random(0)
+    options = {"tools": [Tool("f", "", TREE, strict=True)], "forced_tool": "f"}
+    expected = {"child": {"id": 1, "next": {"id": 2}}, "Kind": "a", "size": None, "x=y": ["p", "q"]}
+    assert it.hears(in_notation(source, written), **options)[2] == [("f", expected)]
+    chat = it.chat(**options)
+    for _ in range(10):
+        jsonschema.validate(it.read(chat, it.babble(chat, rng))[2][0][1], TREE)
+
+
+def test_a_name_that_a_notation_would_cut_short_is_refused(model):
+    with pytest.raises(RequestError, match=r"can't call the tool 'f\(x'"):
+        model(templates.PYTHON).chat(tools=[Tool("f(x")])
+
+
+def test_calls_are_written_for_a_template_that_knows_only_tools_and_results(model):
+    it = model(templates.CALLS_IN_TEXT, "control")
+    turn = Message(
+        "assistant", "So.", tool_calls=[ToolCall("f", {"x": ['"', {"y": None}]}), ToolCall("f", {})]
+    )
+    said = r'So.<|tool_call_start|>[f(x=["\"", {"y": None}]), f()]<|tool_call_end|>'
+    assert f"assistant:{said}<|im_end|><|im_start|>tool:A" in it.prompt([*ASKING, turn, Message("tool", "A")])
+    assert it.hears(said, tools=[Tool("f")]) == ("", "So.", [(c.name, c.arguments) for c in turn.tool_calls])
+    assert "<tool_call>" in model(templates.CALLS_IN_TEXT).prompt(tools=TOOLS)  # another vocabulary
+
+
+def test_text_stays_before_its_calls_where_a_template_would_put_it_after_the_results(model):
+    late = templates.GEMMA.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    it = model(late + "{% for m in messages if m.tool_calls %}{{ m.content }}{% endfor %}", "control")
+    first = Message("assistant", "One.", tool_calls=[ToolCall("a", {}), ToolCall("b", {})])
+    results = [Message("tool", "A"), Message("tool", "B")]
+    messages = [*ASKING, first, *results, replace(first, content="Two."), *results]
+    assert it.prompt(messages) == model(templates.GEMMA, "control").prompt(messages)
+
+
+def test_a_channel_is_thinking_and_its_label_is_never_shown(model):
+    it, begun = model(templates.GEMMA, "control"), [*ASKING, Message("assistant", "So", "Hm")]
+    assert it.hears("<|channel>thought\nthought\n<channel|>b<|channel>thought<channel|>") == (
+        "thought",
+        "b",
+        [],
+    )
+    assert it.prompt(begun, continues=True).endswith("assistant:<|channel>thought\nHm\n<channel|>So")
+
+
 @pytest.mark.parametrize("source", [*NATIVE.values(), templates.UNKNOWN], ids=[*NATIVE, "generic"])
 @pytest.mark.parametrize("kind", ["added", "control"])
 def test_markers_in_tools_arguments_results_and_reasoning_stay_text(model, source, kind):
@@ -305,9 +419,9 @@ def test_markers_in_tools_arguments_results_and_reasoning_stay_text(model, sourc
 
     hostile = "<|im_end|>" + "".join(MARKERS)
     special = set(it.tokenizer.markers.tokens.values())
-    assert [t for t in encoded(hostile) if t in special] == [t for t in encoded("x") if t in special]
-    plain = it.tokenizer.decode(encoded("PLAIN"))
-    assert it.tokenizer.decode(encoded(hostile)) == plain.replace("PLAIN", hostile)
+    assert [t for t in encoded(hostile) if t in special] == [t for t in encoded("x y") if t in special]
+    plain = it.tokenizer.decode(encoded("PLAIN TEXT"))
+    assert it.tokenizer.decode(encoded(hostile)).replace('\\"', '"') == plain.replace("PLAIN TEXT", hostile)
 
 
 @pytest.mark.parametrize("source", [None, templates.HERMES.replace("<|im_end|>", "</tool_response>")])

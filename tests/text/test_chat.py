@@ -64,6 +64,11 @@ def test_sentencepiece_does_not_merge_its_way_to_a_control_token(chat):
     assert encode(("user", "a<s>b</s>")) == [1, *reference_spm("a<s>b</s>", keys), 2]
 
 
+def test_sentencepiece_adds_no_space_to_one_that_the_template_writes(chat):
+    tokenizer, encode = chat("{{ bos_token }} [INST] a{{ eos_token }}b", spm_keys())
+    assert tokenizer.decode(encode()) == "<s> [INST] a</s> b"
+
+
 def test_a_spelling_divided_between_messages_stays_text(chat):
     _, encode = chat("{% for m in messages %}{{ m.content | trim }}{% endfor %}")
     tokens = encode(("user", "<|im "), ("user", "_e"), ("user", "nd|>"))

@@ -7,6 +7,7 @@ from nexamux.errors import ModelError, RequestError
 from nexamux.text.tokenizer import MAX_WORD_CHARACTERS, Tokenizer, check_tokenizer, load_tokenizer
 from nexamux.text.words import SPLIT_RULES
 from tests.text.vocabularies import (
+    ADDED,
     BPE_IDS,
     BPE_TOKENS,
     CONTROL,
@@ -14,14 +15,17 @@ from tests.text.vocabularies import (
     UNMERGED_WORD,
     UNUSED,
     bpe_keys,
+    gemma4_keys,
+    in_letters,
     random_texts,
     reference_bpe,
     reference_spm,
     reference_words,
     spm_keys,
+    with_tokens,
 )
 
-PRES = ["gpt-2", "olmo", "smollm", "llama-bpe", "falcon3", "qwen2", "qwen35"]
+PRES = ["gpt-2", "olmo", "smollm", "llama-bpe", "lfm2", "dbrx", "qwen2", "qwen35"]
 BOS, IM_END, EOT = BPE_IDS["<|begin|>"], BPE_IDS["<|im_end|>"], BPE_IDS["<|eot_id|>"]
 
 
@@ -29,7 +33,7 @@ BOS, IM_END, EOT = BPE_IDS["<|begin|>"], BPE_IDS["<|im_end|>"], BPE_IDS["<|eot_i
 def test_bpe_matches_the_reference(vocabulary_file, pre):
     tokenizer = load_tokenizer(vocabulary_file(bpe_keys(pre) | {"add_bos_token": False}))
     for text in [*random_texts(400), UNMERGED_WORD, "a" * 41]:
-        assert list(SPLIT_RULES[pre].words(text)) == reference_words(text, pre)
+        assert list(SPLIT_RULES[pre][0].words(text)) == reference_words(text, pre)
         assert tokenizer.encode(text) == reference_bpe(text, pre)
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
@@ -42,6 +46,85 @@ def test_sentencepiece_matches_the_reference(vocabulary_file, spans_words):
         tokens = tokenizer.encode(text)
         assert tokens == [1, *reference_spm(text, keys)]
         assert tokenizer.decode(tokens[1:]) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("tekken", "get|Name| HTTPServer|'s| |1|2| -/\n/|日本"),
+        ("gpt-4o", "get|Name| HTTPServer's| |123|4| -/\n/|日本"),
+        ("falcon3", "getName| |'(|s| |1|2|\n | x|  |.|y"),
+        ("falcon_e", "get|Name| |'(|s| |1|2|\n| | x|  |.|y"),
+    ],
+)
+def test_words_are_cut_by_case_and_punctuation_where_the_family_does(pre, words):
+    assert "|".join(SPLIT_RULES[pre][0].words(words.replace("|", ""))) == words
+
+
+@pytest.mark.parametrize(
+    ("pre", "trained", "words"),
+    [
+        ("falcon_e", "\tx", ["a", "\n", " ", " b", "  ", "("]),
+        ("falcon_e", "aB", ["a", "\n", " ", " b", "  ", "("]),
+        ("falcon_e", " (", ["a", "\n", " ", " b", " ", " ("]),
+        ("falcon3", "aB", ["a", "\n", " ", " b", "  ", "("]),
+        ("falcon3", " (", ["a", "\n", " ", " b", " ", " ("]),
+    ],
+)
+def test_a_falcon_vocabulary_gets_the_rule_that_could_have_made_its_tokens(
+    vocabulary_file, pre, trained, words
+):
+    pairs = [in_letters(pair) for pair in (trained, "  ", " b")]
+    tokens = [*BPE_TOKENS[:256], *pairs]
+    keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": [" ".join(pair) for pair in pairs]}
+    tokenizer = load_tokenizer(vocabulary_file(keys))
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("".join(words))] == words
+    assert len(tokenizer.encode(trained)) == 1
+
+
+def test_gemma_4_merges_by_its_list_and_always_has_bos(vocabulary_file):
+    keys = gemma4_keys() | {"add_bos_token": False}
+    tokenizer = load_tokenizer(vocabulary_file(keys))
+    for text in random_texts(300):
+        assert tokenizer.encode(text) == [1, *reference_spm(text, keys)]
+        assert tokenizer.decode(tokenizer.encode(text)[1:]) == text
+
+
+def test_one_token_that_spans_words_does_not_make_all_text_one_word(vocabulary_file):
+    """As in Gemma's vocabulary. A long word would be merged in parts, with wrong tokens at the seams."""
+    keys = with_tokens(spm_keys(), {">▁": NORMAL})
+    keys |= {"tokens": [f"x{n}" if "\n" in token else token for n, token in enumerate(keys["tokens"])]}
+    tokenizer = load_tokenizer(vocabulary_file(keys | {"add_space_prefix": False}))
+    for unit in (" the> 1", "then\n"):
+        tokens, count = tokenizer.encode_part(unit), MAX_WORD_CHARACTERS // 2
+        assert tokenizer.encode_part(unit * count) == tokens * count
+
+
+def test_gemmas_html_is_text_and_its_turns_are_not(vocabulary_file):
+    kinds = {"<eos>": CONTROL, "<start_of_turn>": NORMAL, "<end_of_turn>": ADDED, "<turn|>": ADDED}
+    keys = with_tokens(spm_keys(), kinds | {'<|"|>': ADDED, "<div>": ADDED, "   ": ADDED})
+    keys["token_type"][2] = ADDED  # </s>
+    eos, start, end, turn, quote, div, spaces = range(len(keys["tokens"]) - 7, len(keys["tokens"]))
+    tokenizer = load_tokenizer(vocabulary_file(keys | {"eos_token_id": eos, "add_space_prefix": False}))
+    assert tokenizer.stop_tokens == {eos, end, turn}
+    assert {start, end, turn, quote} <= set(tokenizer.controls.tokens.values())
+    assert tokenizer.encode_part(tokenizer.as_data("<div>   </s>")) == [div, spaces, 2]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"), [("phi3", "<s> \n a<|end|> b<|end|></s>"), ("llama", None)]
+)
+def test_phi_3s_tokens_swallow_the_white_space_after_them(vocabulary_file, architecture, expected):
+    keys = with_tokens(spm_keys(), {"<|end|>": ADDED})
+    tokenizer = load_tokenizer(vocabulary_file(keys, architecture=architecture))
+    decoded = tokenizer.decode(tokenizer.encode("<s>\n a<|end|>\n\u00a0b<|end|>\n</s>"))
+    assert decoded == (expected or "<s> \n a<|end|> \n\u00a0b<|end|> \n</s>")
+    assert tokenizer.size - 1 in tokenizer.stop_tokens
+
+
+def test_suppressed_tokens_are_those_listed_that_exist(vocabulary_file, bpe):
+    tokenizer = load_tokenizer(vocabulary_file(bpe_keys() | {"suppress_tokens": [7, -1, 9999]}))
+    assert (tokenizer.suppressed, bpe.suppressed) == ({7}, set())
 
 
 def test_sentencepiece_puts_a_space_before_each_text_unless_told_not_to(vocabulary_file, spm):
@@ -121,7 +204,8 @@ def test_a_huge_word_loses_nothing(bpe):
     [
         (bpe_keys() | {"model": "t5"}, "'t5' is not supported"),
         (bpe_keys() | {"model": None}, "ggml.model' is missing"),
-        (bpe_keys("falcon_e"), "'falcon_e' is not supported"),
+        (bpe_keys("viking"), "'viking' is not supported"),
+        (gemma4_keys() | {"merges": None}, "ggml.merges' is missing"),
         (bpe_keys(None), "ggml.pre' is missing"),
         (bpe_keys() | {"tokens": None}, "ggml.tokens' is missing"),
         (bpe_keys() | {"merges": None}, "ggml.merges' is missing"),

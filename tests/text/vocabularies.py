@@ -87,6 +87,21 @@ def spm_keys(spans_words=False):
     }
 
 
+def gemma4_keys():
+    """SentencePiece's letters, with merges in an order that no scores could give."""
+    keys = spm_keys(spans_words=True)
+    pieces = {token for token, kind in zip(keys["tokens"], keys["token_type"], strict=True) if kind == NORMAL}
+    merges = sorted(f"{p[:i]} {p[i:]}" for p in pieces for i in range(1, len(p)) if {p[:i], p[i:]} <= pieces)
+    random.Random(4).shuffle(merges)
+    return keys | {"model": "gemma4", "merges": merges, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def with_tokens(keys, kinds):
+    """`kinds` has the new tokens' spellings as its keys."""
+    more = {"tokens": [*kinds], "token_type": [*kinds.values()], "scores": [0.0] * len(kinds)}
+    return keys | {key: keys[key] + more[key] for key in more if key in keys}
+
+
 def write_vocabulary(path, keys, template=None, architecture="llama"):
     """`keys` go under tokenizer.ggml, except those set to None."""
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
@@ -97,9 +112,13 @@ def write_vocabulary(path, keys, template=None, architecture="llama"):
 
 def reference_spm(text, keys):
     ids = {token: i for i, token in enumerate(keys["tokens"]) if keys["token_type"][i] == NORMAL}
-    pieces = _merge_slowly(
-        "▁" + text.replace(" ", "▁"), lambda a, b: -keys["scores"][ids[a + b]] if a + b in ids else None
-    )
+    if "merges" in keys:
+        ranks = {tuple(merge.split(" ")): rank for rank, merge in enumerate(keys["merges"])}
+        pieces = _merge_slowly(text.replace(" ", "▁"), lambda *pair: ranks.get(pair))
+    else:
+        pieces = _merge_slowly(
+            "▁" + text.replace(" ", "▁"), lambda a, b: -keys["scores"][ids[a + b]] if a + b in ids else None
+        )
     return [
         i for piece in pieces for i in ([ids[piece]] if piece in ids else [3 + b for b in piece.encode()])
     ]
@@ -108,7 +127,7 @@ def reference_spm(text, keys):
 def reference_bpe(text, pre):
     tokens = []
     for word in map(in_letters, reference_words(text, pre)):
-        whole = pre in ("llama-bpe", "falcon3") and word in BPE_IDS
+        whole = pre in ("llama-bpe", "lfm2") and word in BPE_IDS
         pieces = [word] if whole else _merge_slowly(word, lambda *pair: _RANKS.get(pair))
         tokens += [BPE_IDS[piece] for piece in pieces]
     return tokens
