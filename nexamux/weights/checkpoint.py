@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import starmap
-from math import pi, prod
+from math import prod
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import ml_dtypes  # noqa: F401  (lets safetensors hand bfloat16 to NumPy)
@@ -17,77 +17,19 @@ from safetensors import SafetensorError, safe_open
 
 from nexamux.errors import ModelError
 from nexamux.weights import bert
+from nexamux.weights.configs import Identity, read_blueprint
 from nexamux.weights.header import quoted
-from nexamux.weights.json_file import Positive, Size, read_json
-from nexamux.weights.sentence_config import read_sentence_config
-from nexamux.weights.shape import Shape, Yarn
+from nexamux.weights.json_file import read_json
+from nexamux.weights.shape import Shape
 from nexamux.weights.tensor import TensorType
 
-_ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "MistralForCausalLM": "llama",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-    "BitNetForCausalLM": "bitnet-b1.58",
-    "Qwen3Model": "qwen3",
-    "BertModel": "bert",
-    "BertForMaskedLM": "bert",
-}
-_SUB_NORM = re.compile(r"model\.layers\.(\d+)\.(?:self_attn|mlp)\.(\w+_sub_norm\.weight)")
 _PIECE_WEIGHTS = 1 << 22
-_ROPE_FIELDS = {
-    "default": set(),
-    "linear": {"factor"},
-    "yarn": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-}
-
-
-class _Identity(msgspec.Struct):
-    architectures: list[str] = []
-    quantization_config: dict[str, Any] | None = None
-
-
-class _Rope(msgspec.Struct, forbid_unknown_fields=True):
-    """An unknown field is an error, and those that GGUF can't record must have their usual value."""
-
-    rope_type: str | None = None
-    type: str = "default"  # the older name of rope_type
-    rope_theta: Positive | None = None
-    factor: Positive = 0.0
-    original_max_position_embeddings: Size = 0
-    low_freq_factor: Positive = 0.0
-    high_freq_factor: Positive = 0.0
-    beta_fast: Annotated[float, msgspec.Meta(ge=32, le=32)] = 32.0
-    beta_slow: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-
-    @property
-    def kind(self) -> str:
-        return self.rope_type or self.type
-
-
-class _Config(msgspec.Struct):
-    """The defaults are those of `transformers`."""
-
-    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=1024)]
-    hidden_size: Size
-    intermediate_size: Size
-    num_attention_heads: Size
-    vocab_size: Size
-    max_position_embeddings: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    rms_norm_eps: Positive | None = None
-    rope_theta: Positive | None = None
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None  # holds both of the above, from transformers 5 on
-    tie_word_embeddings: bool = False
-    hidden_act: str | None = None
-    sliding_window: Annotated[int, msgspec.Meta(ge=1)] | None = 4096  # only Mistral heeds it
-    partial_rotary_factor: float = 1.0
-    use_sliding_window: bool = False
-    rope_interleaved: bool = False
+_SUB_NORM = re.compile(r"model\.layers\.(\d+)\.(?:self_attn|mlp)\.(\w+_sub_norm\.weight)")
+# A cache that older checkpoints saved, and Qwen3.5's layers for guessing ahead.
+_UNUSED = re.compile(r".*rotary_emb\.inv_freq|(model\.)?mtp\..*")
+_TEXT_PART = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.*)|(lm_head\..*)")
+# To the names that the gguf package knows.
+_RENAMED = {".dt_bias": ".dt_proj.bias", ".layer_scalar": ".layer_scalar.weight"}
 
 
 class _Index(msgspec.Struct):
@@ -106,99 +48,6 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def read_config(folder: Path) -> tuple[Shape, NDArray[np.float64] | None]:
-    """The model's shape, and for Llama 3 the divisors of its RoPE angles. Needs no weights."""
-    identity = read_json(folder / "config.json", _Identity)
-    arch = _architecture(identity)
-    shape, divisors = (
-        (bert.read_bert_config(folder), None) if arch == "bert" else _read_decoder(folder, identity, arch)
-    )
-    if shape.head_size not in range(16, 257, 16):
-        raise ModelError(f"The head size is {shape.head_size}; only multiples of 16 up to 256 are supported.")
-    if sentences := read_sentence_config(folder):
-        if arch != "bert" and (sentences.pooling is not gguf.PoolingType.LAST or sentences.lowercase):
-            raise ModelError(f"A {arch} model can only embed by its last token, and without lower-casing.")
-        context = min(shape.context, sentences.longest)
-        return replace(shape, pooling=int(sentences.pooling), context=context), divisors
-    if not identity.architectures[0].endswith("ForCausalLM"):
-        raise ModelError("It can't generate text, and has no modules.json to say how it embeds.")
-    return shape, divisors
-
-
-def _read_decoder(folder: Path, identity: _Identity, arch: str) -> tuple[Shape, NDArray[np.float64] | None]:
-    config = read_json(folder / "config.json", _Config)
-    activation, eps, rope_base = ("relu2", 1e-5, 5e5) if arch == "bitnet-b1.58" else ("silu", 1e-6, 1e4)
-    config.hidden_act = config.hidden_act or activation
-    if identity.architectures == ["MistralForCausalLM"] and config.sliding_window:
-        # Within the window, full attention is the same thing.
-        config.max_position_embeddings = min(config.max_position_embeddings, config.sliding_window)
-    usual = {
-        "hidden_act": activation,
-        "partial_rotary_factor": 1,
-        "use_sliding_window": 0,
-        "rope_interleaved": 0,
-    }
-    for field, value in usual.items():
-        if (found := getattr(config, field)) != value:
-            raise ModelError(f"config.json sets {field} to {quoted(found)}, which is not supported.")
-    rope = config.rope_scaling or config.rope_parameters or _Rope()
-    heads = config.num_attention_heads
-    shape = Shape(
-        arch,
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        ffn=config.intermediate_size,
-        heads=heads,
-        kv_heads=config.num_key_value_heads or heads,
-        head_size=config.head_dim or (128 if arch == "qwen3" else config.hidden_size // heads),
-        vocab=config.vocab_size,
-        tied=config.tie_word_embeddings,
-        context=config.max_position_embeddings,
-        eps=config.rms_norm_eps or eps,
-        rope_base=rope.rope_theta or config.rope_theta or rope_base,
-    )
-    return _scale_rope(shape, rope)
-
-
-def _architecture(identity: _Identity) -> str:
-    quantization = identity.quantization_config or {}
-    method = str(quantization.get("quant_method", "an unnamed method")).upper()
-    if method == "BITNET" and quantization.get("quantization_mode") == "online":
-        raise ModelError("These are BitNet's weights for training, not yet ternary; pull the packed ones.")
-    if quantization and method != "BITNET":
-        raise ModelError(
-            f"The checkpoint is quantized with {quoted(method)}, which is not supported; "
-            "pull the original weights or a GGUF repository."
-        )
-    name = ", ".join(identity.architectures)
-    if name not in _ARCHITECTURES:
-        raise ModelError(
-            f"The architecture {quoted(name)} can't be converted; these can: {', '.join(_ARCHITECTURES)}."
-        )
-    return _ARCHITECTURES[name]
-
-
-def _scale_rope(shape: Shape, rope: _Rope) -> tuple[Shape, NDArray[np.float64] | None]:
-    if rope.kind not in _ROPE_FIELDS or (rope.kind == "llama3" and shape.arch != "llama"):
-        raise ModelError(f"RoPE scaling of type {quoted(rope.kind)} is not supported for {shape.arch}.")
-    if missing := sorted(field for field in _ROPE_FIELDS[rope.kind] if not getattr(rope, field)):
-        raise ModelError(f"config.json's {rope.kind} RoPE scaling lacks {', '.join(missing)}.")
-    original = rope.original_max_position_embeddings or shape.context
-    match rope.kind:
-        case "linear":
-            return replace(shape, rope_stretch=rope.factor), None
-        case "yarn":
-            context = max(shape.context, int(original * rope.factor))
-            return replace(shape, yarn=Yarn(rope.factor, original), context=context), None
-        case "llama3":
-            # Pairs that turn often in the original context keep their speed; the slowest are slowed.
-            frequencies = shape.rope_base ** -(np.arange(0, shape.head_size, 2) / shape.head_size)
-            turns = frequencies * original / (2 * pi)
-            speeds = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1 / rope.factor, 1])
-            return shape, 1 / speeds
-    return shape, None
-
-
 class _Place(NamedTuple):
     shard: Path
     name: str
@@ -210,26 +59,27 @@ class Checkpoint:
     """Opening it checks that the tensors are exactly those that config.json calls for."""
 
     def __init__(self, folder: Path) -> None:
-        self.shape, self.rope_divisors = read_config(folder)
-        self._places = self._find_tensors([folder / name for name in shard_names(folder)])
-        self._scales = self._take_scales(read_json(folder / "config.json", _Identity).quantization_config)
+        self.blueprint = read_blueprint(folder)
+        identity = read_json(folder / "config.json", Identity)
+        shards = [folder / name for name in shard_names(folder)]
+        self._places = self._find_tensors(shards, multimodal=identity.text_config is not None)
+        self._scales = self._take_scales(identity.quantization_config)
         # The positions past the longest text were not trained for embedding.
         if (table := self._places.get(bert.POSITIONS)) and table.shape[:1] > (self.shape.context,):
             self._places[bert.POSITIONS] = table._replace(shape=(self.shape.context, *table.shape[1:]))
-        found = {name: place.shape for name, place in self._places.items()}
+        found = {
+            name: place.shape for name, place in self._places.items() if name not in self.blueprint.unused
+        }
 
-        if self.shape.pooling:  # it has no use for an output matrix
-            self.shape = replace(self.shape, tied=True)
-            found.pop("output.weight", None)
         # Some tied checkpoints store the matrix twice.
         if self.shape.tied and {"output.weight", "token_embd.weight"} <= found.keys():
             twins = zip(self.pieces("output.weight"), self.pieces("token_embd.weight"), strict=True)
             if found["output.weight"] == found["token_embd.weight"] and all(starmap(np.array_equal, twins)):
                 del found["output.weight"]
             else:
-                self.shape = replace(self.shape, tied=False)
+                self.blueprint = replace(self.blueprint, shape=replace(self.shape, tied=False))
 
-        for name, wanted in self.shape.tensor_shapes().items():
+        for name, wanted in self.blueprint.tensor_shapes().items():
             if name not in found:
                 raise ModelError(f"The checkpoint has no tensor for {name}.")
             if (actual := found.pop(name)) != wanted:
@@ -237,6 +87,10 @@ class Checkpoint:
         if found:
             extra = self._places[next(iter(found))].name
             raise ModelError(f"The tensor {quoted(extra)} is not supported in a {self.shape.arch} model.")
+
+    @property
+    def shape(self) -> Shape:
+        return self.blueprint.shape
 
     def float_type(self, name: str) -> TensorType:
         """The one that holds a tensor exactly."""
@@ -247,23 +101,21 @@ class Checkpoint:
 
     def pieces(self, name: str) -> Iterator[NDArray[np.float32]]:
         """A tensor's rows, a few MiB at a time."""
-        place = self._places[name]
-        reordered = self.shape.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight"))
-        head = self.shape.head_size if reordered else 1
-        step = max(1, _PIECE_WEIGHTS // max(1, prod(place.shape[1:])) // head) * head
+        place, change = self._places[name], self.blueprint.change(name)
+        step = max(1, _PIECE_WEIGHTS // max(1, prod(place.shape[1:])))
         codes = self._codes(place) if name in self._scales else None
         for start in range(0, place.shape[0], step):
-            rows = slice(start, min(start + step, place.shape[0]))
+            rows = np.arange(start, min(start + step, place.shape[0]))
+            rows = rows if change.rows is None else change.rows[rows]
             if codes is None:
-                values = _load(place, rows).astype(np.float32)
+                span = slice(int(rows.min()), int(rows.max()) + 1)
+                values = (
+                    _load(place, span)[rows - span.start].astype(np.float32).reshape(-1, *place.shape[1:])
+                )
             else:
                 values = (codes[rows].astype(np.float32) - 1) * self._scales[name]
-            if reordered:
-                # RoPE pairs row i with row i + half of its head here, and with its neighbour in GGUF's llama.
-                values = (
-                    values.reshape(-1, 2, head // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-                )
-            yield values
+            values = values if change.columns is None else values.take(change.columns, axis=1)
+            yield change.values(values) if change.values else values
 
     def _codes(self, place: _Place) -> NDArray[np.uint8]:
         """Each pair of bits holds a quarter of the rows, the lowest pair the first."""
@@ -285,7 +137,7 @@ class Checkpoint:
                 raise ModelError(f"The tensor {quoted(place.name)} is {place.dtype}, which is not supported.")
         return scales
 
-    def _find_tensors(self, shards: list[Path]) -> dict[str, _Place]:
+    def _find_tensors(self, shards: list[Path], multimodal: bool) -> dict[str, _Place]:
         arch = "llama" if self.shape.arch == "bitnet-b1.58" else self.shape.arch
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], self.shape.layers)
         places = {}
@@ -296,16 +148,30 @@ class Checkpoint:
             except (SafetensorError, FileNotFoundError) as error:
                 raise ModelError(f"{quoted(shard.name)} can't be read: {quoted(str(error), 200)}.") from error
             for source_name, tensor in slices.items():
-                if source_name.endswith("rotary_emb.inv_freq"):  # a cache that older checkpoints saved
+                own = _in_text_part(source_name) if multimodal else source_name
+                if (
+                    not own
+                    or _UNUSED.fullmatch(own)
+                    or (arch == "bert" and bert.UNUSED_TENSORS.fullmatch(own))
+                ):
                     continue
-                if arch == "bert" and bert.UNUSED_TENSORS.fullmatch(source_name):
-                    continue
-                name = names.get_name(
-                    bert.current_name(source_name), try_suffixes=(".weight", ".bias", ".weight_scale")
+                stem, dot, ending = bert.current_name(own).rpartition(".")
+                known_as = stem + _RENAMED.get(dot + ending, dot + ending)
+                name = names.get_name(known_as, try_suffixes=(".weight", ".bias", ".weight_scale"))
+                dims = tuple(tensor.get_shape())
+                dims = dims[::2] if len(dims) == 3 and dims[1] == 1 else dims  # a convolution's taps
+                places[name or _SUB_NORM.sub(r"blk.\1.\2", own)] = _Place(
+                    shard, source_name, tensor.get_dtype(), dims
                 )
-                place = _Place(shard, source_name, tensor.get_dtype(), tuple(tensor.get_shape()))
-                places[name or _SUB_NORM.sub(r"blk.\1.\2", source_name)] = place
         return places
+
+
+def _in_text_part(name: str) -> str | None:
+    """As a checkpoint of the text model alone would have it."""
+    if not (match := _TEXT_PART.fullmatch(name)):
+        return None
+    inner = match[1] or match[2]
+    return inner if inner.startswith("lm_head.") else f"model.{inner}"
 
 
 def _load(place: _Place, rows: slice | None = None) -> NDArray[Any]:

@@ -1,10 +1,13 @@
-"""Converts a safetensors checkpoint to GGUF, holding one packed tensor in memory at a time."""
+"""Converts a safetensors checkpoint to GGUF, holding a few MiB of one tensor in memory at a time."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION
@@ -15,6 +18,7 @@ from nexamux.weights.checkpoint import Checkpoint
 from nexamux.weights.checkpoint_tokenizer import vocabulary_metadata
 from nexamux.weights.header import quoted, stored_bytes
 from nexamux.weights.pack import FLOAT_SOURCED, Bytes, pack_floats
+from nexamux.weights.shape import is_always_f32
 from nexamux.weights.staging import Progress, check_room, move_in, no_progress, refuse_to_overwrite, staging
 from nexamux.weights.tensor import TensorType
 from nexamux.weights.ternary import TERNARY, first_exact, pack_ternary
@@ -24,6 +28,7 @@ SOURCE_KEY = "general.source.huggingface.repository"
 DEFAULT_TYPES = (TensorType.Q8_0, *TERNARY)  # what a conversion may come to when no type is asked for
 EMBEDDING_TYPE = TensorType.F16  # the default of embedding models: Q8_0 moves short texts' vectors too far
 
+_SELDOM_TERNARY = ("ssm_alpha.weight", "ssm_beta.weight")  # even in a ternary model
 _TARGETS = {kind.name: kind for kind in (*FLOAT_SOURCED, *TERNARY, TensorType.TQ1_0, TensorType.PTQ1_0)}
 
 
@@ -57,7 +62,7 @@ def convert_into(
     with staging(folder, path.name) as place:
         for leftover in place.iterdir():  # a conversion starts afresh
             leftover.unlink()
-        shapes = checkpoint.shape.tensor_shapes()
+        shapes = checkpoint.blueprint.tensor_shapes()
         check_room((folder, sum(stored_bytes(kind, shapes[name]) for name, kind in types.items())))
         _write(checkpoint, place / "converted", metadata, types, progress)
         move_in(place / "converted", path, repo or str(source))
@@ -73,7 +78,7 @@ def convert(folder: Path, path: Path, matrix_type: TensorType | None) -> None:
 
 def _metadata(checkpoint: Checkpoint, folder: Path) -> Metadata:
     return {
-        **checkpoint.shape.metadata(),
+        **checkpoint.blueprint.metadata(),
         "general.quantization_version": GGML_QUANT_VERSION,
         **vocabulary_metadata(folder, checkpoint.shape),
     }
@@ -83,10 +88,14 @@ def _matrix_types(
     checkpoint: Checkpoint, wanted: TensorType | None, progress: Progress
 ) -> dict[str, TensorType]:
     """A ternary checkpoint loses nothing: what isn't ternary in it keeps its own type."""
-    shapes = checkpoint.shape.tensor_shapes()
-    matrices = {name: dims for name, dims in shapes.items() if len(dims) == 2 and name not in FLOAT_TABLES}
+    shapes = checkpoint.blueprint.tensor_shapes()
+    matrices = {
+        name: dims
+        for name, dims in shapes.items()
+        if not is_always_f32(name, dims) and name not in FLOAT_TABLES
+    }
     wanted = wanted or (EMBEDDING_TYPE if checkpoint.shape.pooling else None)
-    if wanted is None and not first_exact(TERNARY, checkpoint.pieces("blk.0.attn_q.weight")):
+    if wanted is None and not first_exact(TERNARY, checkpoint.pieces("blk.0.ffn_up.weight")):
         wanted = TensorType.Q8_0
     if wanted in FLOAT_SOURCED:
         for name, (_, columns) in matrices.items():
@@ -99,11 +108,22 @@ def _matrix_types(
     with progress("Checking") as advance:
         for name in matrices:
             exact = first_exact([wanted] if wanted else TERNARY, checkpoint.pieces(name))
-            if wanted and not exact and name.startswith("blk."):
+            if wanted and not exact and name.startswith("blk.") and not name.endswith(_SELDOM_TERNARY):
                 raise ModelError(f"{wanted.name} can't hold {name} without loss; leave the type out.")
             types[name] = exact or checkpoint.float_type(name)
             advance(sum(sizes[done] for done in types), sum(sizes.values()))
     return types
+
+
+@dataclass(frozen=True, slots=True)
+class _Streamed:
+    """All that gguf's writer asks of an array, as with its own lazy tensors."""
+
+    nbytes: int
+    pieces: Iterator[Bytes]
+
+    def tofile(self, file: BinaryIO) -> None:
+        file.writelines(piece.data for piece in self.pieces)
 
 
 def _write(
@@ -113,27 +133,29 @@ def _write(
     types: Mapping[str, TensorType],
     progress: Progress,
 ) -> None:
-    shapes = checkpoint.shape.tensor_shapes()
+    shapes = checkpoint.blueprint.tensor_shapes()
     kinds = {name: types.get(name, TensorType.F32) for name in shapes}
     total, done = sum(stored_bytes(kinds[name], dims) for name, dims in shapes.items()), 0
 
-    def pack(name: str) -> Bytes:
+    def packed(name: str) -> Iterator[Bytes]:
         nonlocal done
-        kind, at = kinds[name], 0
-        packed = np.zeros(stored_bytes(kind, shapes[name]), np.uint8)
+        kind, scale = kinds[name], np.zeros(0, np.uint8)
         for piece in checkpoint.pieces(name):
             data = pack_floats(kind, piece) if kind in FLOAT_SOURCED else pack_ternary(kind, piece)
             rows, trailer = np.split(data, [kind.bytes_for(piece.size)])
-            packed[at : at + len(rows)] = rows
-            if trailer.any():  # I2_S's one scale
-                packed[-len(trailer) :] = trailer
-            at += len(rows)
-            advance(done + at, total)
-        done += len(packed)
-        return packed
+            scale = scale if scale.any() else trailer  # I2_S has one, after all its rows
+            yield rows
+            done += len(rows)
+            advance(done, total)
+        yield scale
+        done += len(scale)
 
-    tensors = [PendingTensor(name, kinds[name], dims, partial(pack, name)) for name, dims in shapes.items()]
-    if checkpoint.rope_divisors is not None:
-        tensors.insert(0, PendingTensor.of_floats("rope_freqs.weight", checkpoint.rope_divisors))
+    def pack(name: str) -> Bytes:
+        return cast(Bytes, _Streamed(stored_bytes(kinds[name], shapes[name]), packed(name)))
+
+    tensors = [
+        *starmap(PendingTensor.of_floats, checkpoint.blueprint.computed.items()),
+        *(PendingTensor(name, kinds[name], dims, partial(pack, name)) for name, dims in shapes.items()),
+    ]
     with progress("Converting") as advance:
         write_gguf(path, metadata, tensors)

@@ -20,4 +20,15 @@ def read_json(path: Path, schema: type[T]) -> T:
     except FileNotFoundError:
         raise ModelError(f"The checkpoint has no {path.name}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ModelError(f"{path.name} is damaged or not supported: {quoted(str(error), 200)}.") from error
+        raise _unusable(path.name, error) from error
+
+
+def parse_as(value: object, schema: type[T], file_name: str) -> T:
+    try:
+        return msgspec.convert(value, schema)
+    except msgspec.ValidationError as error:
+        raise _unusable(file_name, error) from error
+
+
+def _unusable(file_name: str, error: Exception) -> ModelError:
+    return ModelError(f"{file_name} is damaged or not supported: {quoted(str(error), 200)}.")

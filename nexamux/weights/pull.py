@@ -10,9 +10,10 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 
 from nexamux.errors import ModelError, NexaMuxError
 from nexamux.weights import sentence_config
-from nexamux.weights.checkpoint import read_config, shard_names
+from nexamux.weights.checkpoint import shard_names
 from nexamux.weights.checkpoint_tokenizer import vocabulary_metadata
 from nexamux.weights.choose import choose, model_files
+from nexamux.weights.configs import read_blueprint
 from nexamux.weights.convert import (
     DEFAULT_TYPES,
     EMBEDDING_TYPE,
@@ -80,8 +81,8 @@ def download_checkpoint(
         folder = Path(HfApi().snapshot_download(repo, allow_patterns=_SETTINGS_FILES))
     if not weights:
         return folder
-    shape, _ = read_config(folder)
-    vocabulary_metadata(folder, shape)
+    blueprint = read_blueprint(folder)
+    vocabulary_metadata(folder, blueprint.shape)
     names = [name for name in shard_names(folder) if not (folder / name).exists()]
     if not names:
         return folder
@@ -93,7 +94,8 @@ def download_checkpoint(
         needs = [(blobs, bytes_left(wanted))]
         if output:
             sizes = (
-                stored_bytes(output[1] or DEFAULT_TYPES[0], dims) for dims in shape.tensor_shapes().values()
+                stored_bytes(output[1] or DEFAULT_TYPES[0], dims)
+                for dims in blueprint.tensor_shapes().values()
             )
             # Left to choose, a conversion is never larger than a checkpoint that is already packed.
             needs.append(

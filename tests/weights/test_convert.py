@@ -100,7 +100,7 @@ def test_bitnets_packed_weights_arrive_exactly(tmp_path, small_pieces, layer, fa
     assert_same_weights(file, converted(write_checkpoint(tmp_path / "d", plain, **WIDE)))
 
 
-def test_no_matrix_is_held_unpacked(tmp_path, small_pieces):
+def test_no_matrix_is_held_whole_even_packed(tmp_path, small_pieces):
     wide = np.ones((1 << 15, 64), np.float16)
     mlp = {"gate": wide, "up": wide, "down": wide.T.copy()}
     tensors = {f"model.layers.0.mlp.{name}_proj.weight": matrix for name, matrix in mlp.items()}
@@ -109,7 +109,7 @@ def test_no_matrix_is_held_unpacked(tmp_path, small_pieces):
     convert(folder, tmp_path / "out.gguf", TensorType.Q8_0)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < wide.nbytes
+    assert peak < wide.size * 3 // 4  # Q8_0 takes over a byte a weight
 
 
 @pytest.mark.parametrize("is_a_copy", [False, True])
@@ -141,6 +141,16 @@ def test_yarn_is_recorded_and_extends_the_context(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
         ({"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}, "for training"),
+        ({"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8}, "'Qwen3MoeForCausalLM' is a mixture"),
+        ({"text_config": {"enable_moe_block": True}}, "pull a GGUF"),
+        ({"architectures": ["Gemma3ForCausalLM"], "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"architectures": ["Gemma4ForCausalLM"]}, "vocab_size_per_layer"),
+        ({"architectures": ["Qwen3_5ForCausalLM"], "linear_num_key_heads": 3}, "no multiple"),
+        ({"architectures": ["Lfm2ForCausalLM"], "layer_types": ["conv"] * 2}, "2 layer_types for 1 layers"),
+        (
+            {"architectures": ["Phi3ForCausalLM"], "rope_scaling": {"type": "su", "long_factor": [1]}},
+            "lacks short_factor",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"head_dim": 24}, "head size is 24"),
@@ -178,8 +188,8 @@ def test_shards_outside_the_folder_are_refused(tmp_path):
         converted(folder)
 
 
-def tokenizer_keys(folder, vocab_size=320):
-    metadata = tokenizer_metadata(folder, vocab_size)
+def tokenizer_keys(folder, vocab_size=320, arch=""):
+    metadata = tokenizer_metadata(folder, vocab_size, arch)
     return {key.rpartition(".")[2]: value for key, value in metadata.items()}
 
 
@@ -209,6 +219,25 @@ def test_an_unfamiliar_tokenizer_is_not_guessed_at(tmp_path, fields):
     write_tokenizer(tmp_path, **fields)
     with pytest.raises(ModelError, match="splits text in a way"):
         tokenizer_keys(tmp_path)
+
+
+@pytest.mark.parametrize(("arch", "spaces"), [("gemma3", "  "), ("gemma4", "▁▁")])
+def test_gemmas_tokens_are_typed_as_in_llama_cpps_files(tmp_path, arch, spaces):
+    vocab = {token: index for index, token in enumerate(["<0x0A>", "▁", "▁▁", "<|channel>"])}
+    added = [(2, "▁▁", False), (3, "<|channel>", True), (4, "<image_soft_token>", True)]
+    write_tokenizer(
+        tmp_path,
+        {"vocab": vocab, "merges": ["▁ ▁"], "byte_fallback": True},
+        normalizer={"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        pre_tokenizer={"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"},
+        added_tokens=[dict(zip(("id", "content", "special"), token, strict=True)) for token in added],
+    )
+    write_json(tmp_path / "generation_config.json", {"suppress_tokens": [1, 4]})
+    keys = tokenizer_keys(tmp_path, 4, arch)
+    assert (keys["tokens"][2], keys["add_space_prefix"], keys["suppress_tokens"]) == (spaces, False, [1])
+    assert (keys["model"], keys["token_type"][2:]) == (
+        ("llama", [4, 3]) if arch == "gemma3" else (arch, [1, 4])
+    )
 
 
 def test_sentencepiece_scores_follow_the_merge_order(tmp_path):

@@ -228,8 +228,8 @@ def test_a_large_file_comes_in_ranges(hub, bonsai, models, monkeypatch):
 
 
 def test_a_gguf_that_cannot_be_served_is_not_kept(hub, models):
-    write_tiny_model(hub.repository("maker/Turned") / "m-Q2_0.gguf", metadata={"prism.hadamard.version": 1})
-    with pytest.raises(NexaMuxError, match="Hadamard"):
+    write_tiny_model(hub.repository("maker/Turned") / "m-Q2_0.gguf", metadata={"oxibonsai.x": 1})
+    with pytest.raises(NexaMuxError, match="OxiBonsai"):
         pull("maker/Turned", models)
     assert not list(models.iterdir())
 
