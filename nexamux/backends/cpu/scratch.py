@@ -38,9 +38,11 @@ def expert_shape(op: Experts) -> tuple[int, ...]:
 
 
 def _step_sizes(program: Program) -> list[tuple[int, int]]:
-    """An encoder takes each text whole, so its steps go up to its context."""
+    """An encoder takes each text whole, so its steps go up to its context. An expert gets only a few of a
+    step's tokens, so a larger step spreads the cost of unpacking it."""
     usual, outputs = _STEP_SIZES[0]
-    halvings = (program.encoder_context >> times for times in range(program.encoder_context.bit_length()))
+    most = program.encoder_context or 4 * usual * any(unit.experts for unit in program.units)
+    halvings = (most >> times for times in range(most.bit_length()))
     return [*((tokens, outputs) for tokens in halvings if tokens > usual), *_STEP_SIZES]
 
 
