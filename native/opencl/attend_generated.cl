@@ -8,7 +8,7 @@ GROUP_KERNEL void attend_generated(ARENA_PARAMETERS, global uchar *scratch, ulon
     Work work = work_of(scratch, op, get_group_id(1), room);
     uint tokens = work.tokens, tasks = op.kv.head_size / 2;
     work.part = get_group_id(0) / op.kv.heads;
-    TASKS(tokens * tasks) {
+    TASKS(op.k == ABSENT ? 0 : tokens * tasks) {
         uint token = task / tasks;
         if ((work.first_position + token) / TILE % op.most_parts == work.part)
             store_task(weights, scratch, op, work.first_row + token, work.kv_head, task % tasks);
@@ -24,18 +24,22 @@ GROUP_KERNEL void attend_generated(ARENA_PARAMETERS, global uchar *scratch, ulon
 // A work-item for each four dimensions of a generated token, which the second dimension counts.
 GROUP_KERNEL void combine(ARENA_PARAMETERS, global uchar *scratch, ulong weight_table, Attention op) {
     uint fours = op.kv.head_size / 4, head = get_global_id(0) / fours, four = get_global_id(0) % fours;
-    uint row = get_group_id(1), parts = min(TOKEN(row)->position / TILE + 1, op.most_parts);
-    if (head >= op.kv.heads * op.sharing || parts == 1) return;
+    uint row = get_group_id(1), position = TOKEN(op.per_output ? TOKEN(row)->output_row : row)->position;
+    if (head >= op.kv.heads * op.sharing || position < TILE) return;
+    // Those of the tiles that it sees, or of as many of them as there are parts.
+    uint first = first_seen(op.kv, position) / TILE, parts = min(position / TILE + 1 - first, op.most_parts);
+    first %= op.most_parts;
+#define PART(i) part_at(scratch, op, row, head, first + (i) - (first + (i) < op.most_parts ? 0 : op.most_parts))
     float highest = -INFINITY, total = 0.0f;
 #pragma unroll 8
-    for (uint part = 0; part < parts; part++) highest = fmax(highest, part_at(scratch, op, row, head, part)[fours].x);
+    for (uint part = 0; part < parts; part++) highest = fmax(highest, PART(part)[fours].x);
     float4 sum = 0.0f;
 #pragma unroll 4
     for (uint part = 0; part < parts; part++) {
-        global const float4 *kept = part_at(scratch, op, row, head, part);
+        global const float4 *kept = PART(part);
         float fade = exp(kept[fours].x - highest);
         total = fma(kept[fours].y, fade, total);
         sum = fma(kept[four], (float4)(fade), sum);
     }
-    ((global float4 *)head_in(scratch, op.out, op, row, head))[four] = sum / total;
+    deliver(scratch, op, row, head, four, sum / total);
 }

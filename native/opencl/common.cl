@@ -5,6 +5,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("unroll") for (uint i = 0; i < (count); i++)
+#define TASKS(count) for (uint task = get_local_id(0); task < (count); task += GROUP_SIZE)
 #define GROUP_KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 
 // ---- The arena ----
@@ -28,6 +29,13 @@ typedef struct {
 
 #define CURSOR(table) \
     {buffer0, buffer1, buffer2, buffer3, buffer4, buffer5, buffer6, buffer7, page_shift, table, UINT_MAX, 0}
+
+// The same arena, under another table.
+INLINE Cursor under(Cursor cursor, global const uint *table) {
+    cursor.table = table;
+    cursor.page = UINT_MAX;
+    return cursor;
+}
 
 INLINE global uchar *locate(Cursor *cursor, ulong address) {
     uint page = address >> cursor->page_shift;
@@ -108,4 +116,55 @@ INLINE float from_half(ushort bits) {
 
 INLINE float4 from_4_halves(uint2 bits) {
     return (float4)(from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y), from_half(bits.y >> 16));
+}
+
+INLINE float4 from_4_bfloats(uint2 bits) { return as_float4(bits.xxyy << (uint4)(16, 0, 16, 0) & 0xffff0000u); }
+
+// ---- Sources ----
+
+typedef struct {
+    ulong value, gate;
+    Norm norm;
+    uint columns, activation;
+    uint value_stride, gate_stride;  // from one row to the next, since either may be a view
+    uint ragged, unused;             // unless it is, rows are aligned and hold whole runs of 16 columns
+} Source;
+
+INLINE float times_sigmoid(float x, float gate) { return x / (1.0f + exp(-gate)); }
+INLINE float4 times_sigmoids(float4 x, float4 gates) { return x / (1.0f + exp(-gates)); }
+
+INLINE float activated(float gate, uint activation) {
+    if (activation == ACTIVATION_IDENTITY) return gate;
+    // (1 + tanh(x)) / 2 is sigmoid(2x).
+    float steep = activation == ACTIVATION_SILU ? gate : gate * fma(gate * gate, 0.07135481627f, 1.595769122f);
+    if (activation == ACTIVATION_SILU || activation == ACTIVATION_GELU_TANH) return times_sigmoid(gate, steep);
+    if (activation == ACTIVATION_RELU_SQUARED) return gate < 0.0f ? 0.0f : gate * gate;  // fmax would drop a NaN
+    // Abramowitz and Stegun's 7.1.26, good to about 1e-7 here, and a small part of the code that erfc is.
+    float t = 1.0f / fma(fabs(gate), 0.3275911f * M_SQRT1_2_F, 1.0f);
+    float series = fma(fma(1.061405429f, t, -1.453152027f), t, 1.421413741f);
+    series = fma(fma(series, t, -0.284496736f), t, 0.254829592f);
+    float tail = 0.5f * t * series * exp(-0.5f * gate * gate);
+    return gate < 0.0f ? tail : 1.0f - tail;
+}
+
+INLINE float4 load_quarter(Source source, global const float *row, uint column) {
+#define AT(i) (column + i < source.columns ? row[column + i] : 0.0f)
+    return source.ragged ? (float4)(AT(0), AT(1), AT(2), AT(3)) : *(global const float4 *)(row + column);
+}
+
+INLINE float4 value_quarter(global uchar *scratch, Source source, uint row, uint column) {
+    return load_quarter(source, ROW(source.value, source.value_stride, row), column);
+}
+
+INLINE float4 gate_quarter(global uchar *scratch, Source source, uint row, uint column) {
+    float4 gate = load_quarter(source, ROW(source.gate, source.gate_stride, row), column);
+    return (float4)(activated(gate.x, source.activation), activated(gate.y, source.activation),
+                    activated(gate.z, source.activation), activated(gate.w, source.activation));
+}
+
+// Before the norm.
+INLINE float source_at(global uchar *scratch, Source source, uint row, uint column) {
+    float x = ROW(source.value, source.value_stride, row)[column];
+    if (source.gate == ABSENT) return x;
+    return x * activated(ROW(source.gate, source.gate_stride, row)[column], source.activation);
 }

@@ -2,14 +2,16 @@
 // A work-item takes four dimensions and works out for itself what it needs of the others, so nothing here waits.
 
 typedef struct {
-    ulong q, k, v, out;
+    ulong q, k, v, out;  // k and v are ABSENT if an earlier op has stored them
     ulong parts;  // [generated token][head][part][head_size, highest score, total, two unused]
-    Norm q_norm, k_norm;
+    Norm q_norm, k_norm, v_norm;  // a negative eps means none, and one may be without weights
     Layer kv;
     uint sharing;  // query heads for each KV head
-    uint pairs, interleaved, most_parts;
+    uint first_pair, pairs, interleaved, most_parts;
     uint quads;  // that a work-group has room for
-    uint causal;
+    uint causal, gated, growth_period;
+    float scale, growth;
+    uint per_output;  // q and out have a row for each output, which is attended for as if it were generated
 } Attention;
 
 typedef struct {
@@ -21,8 +23,8 @@ typedef struct {
 } Head;
 
 INLINE Head head_at(global const float *values, global const Token *token, Attention op, Norm norm, uint pairs) {
-    Head head = {values, (global const float2 *)(token + 1), norm.weight, 1.0f, pairs, op.interleaved};
-    if (norm.weight != ABSENT) {
+    Head head = {values, (global const float2 *)(token + 1) + op.first_pair, norm.weight, 1.0f, pairs, op.interleaved};
+    if (norm.eps >= 0.0f) {
         float4 squares = 0.0f;
 #pragma unroll 4
         for (uint i = 0; i < op.kv.head_size / 4; i++) {
@@ -35,8 +37,8 @@ INLINE Head head_at(global const float *values, global const Token *token, Atten
 }
 
 INLINE float normed(Cursor *weights, Head head, uint i) {
-    float x = head.values[i];
-    return head.weight == ABSENT ? x : x * head.factor * vector_element(weights, head.weight, i);
+    float x = head.values[i] * head.factor;
+    return head.weight == ABSENT ? x : x * vector_element(weights, head.weight, i);
 }
 
 INLINE float rotated(Cursor *weights, Head head, uint i) {
@@ -58,7 +60,7 @@ INLINE void store_task(Cursor weights, global uchar *scratch, Attention op, uint
     uint size = op.kv.head_size, side = 4 * task < size ? KEYS : VALUES, dimension = 4 * task - side * size;
     global const Token *token = TOKEN(row);
     global const float *values = ROW(side == KEYS ? op.k : op.v, op.kv.heads * size, row) + kv_head * size;
-    Norm norm = {side == KEYS ? op.k_norm.weight : ABSENT, op.k_norm.eps};
+    Norm norm = {side == KEYS ? op.k_norm.weight : ABSENT, side == KEYS ? op.k_norm.eps : op.v_norm.eps};
     Head head = head_at(values, token, op, norm, side == KEYS ? op.pairs : 0);
 
     float4 mine = 0.0f;
@@ -69,6 +71,6 @@ INLINE void store_task(Cursor weights, global uchar *scratch, Attention op, uint
         largest = max(largest, largest_of_4(x));
         if (i == dimension) mine = x;
     }
-    Cache cache = cache_of(weights, TABLE(token->kv_table));
+    Cache cache = cache_of(weights, scratch, op.kv, token);
     store_four(line_at(&cache, op.kv, side, kv_head, token->position, dimension), mine, dimension, largest);
 }

@@ -1,8 +1,8 @@
 // How KV is stored: as halves, or with KV_Q8_0 as int8 codes and their scales.
 //
-// A block's elements are [layer][keys, values][head][slice][token][16]: a head is cut into slices of
-// 16, so that a slice of all the block's tokens is one line of the arena whatever the head size.
-// Scales come after all elements, which keeps those lines aligned: [layer][keys, values][head][group][token].
+// A layer's elements are [keys, values][head][slice][token][16]: a head is cut into slices of 16, so that
+// a slice of all the block's tokens is one line of the arena whatever the head size. Its scales are
+// [keys, values][head][group][token], and come after all layers' elements, which keeps those lines aligned.
 // A sequence's blocks follow one another under its page table, each padded to whole pages.
 
 #define KEYS 0
@@ -18,31 +18,40 @@
 
 typedef struct {
     ulong block_stride;
-    uint index, layers, heads, head_size;
+    ulong elements, scales;  // where the layer's begin in a block
+    uint heads, head_size;
+    uint window, unused;  // the positions that a token sees, or NO_WINDOW
 } Layer;
 
 // Elements and scales lie in different pages, so each has a cursor.
-typedef struct { Cursor elements, scales; } Cache;
+typedef struct {
+    Cursor elements, scales;
+    uint start;  // the position at which their table begins
+} Cache;
 
-INLINE Cache cache_of(Cursor arena, global const uint *table) {
-    arena.table = table;
-    arena.page = UINT_MAX;
-    return (Cache){arena, arena};
+INLINE Cache cache_of(Cursor arena, global uchar *scratch, Layer layer, global const Token *token) {
+    bool whole = layer.window == NO_WINDOW;
+    arena = under(arena, TABLE(whole ? token->kv_table : token->window_table));
+    return (Cache){arena, arena, whole ? 0 : token->window_start};
 }
+
+INLINE uint first_seen(Layer layer, uint position) { return max(position + 1, layer.window) - layer.window; }
+
+// The difference from a later position wraps round to more than any window.
+INLINE int4 sees(Layer layer, uint4 positions, uint other) { return positions - other < layer.window; }
 
 // A dimension of a position. Those of the block's later positions can be reached from it.
 typedef struct { global uchar *element; global half *scale; } Line;
 
 INLINE Line line_at(Cache *cache, Layer layer, uint side, uint kv_head, uint position, uint dimension) {
-    ulong block = position / KV_BLOCK_TOKENS * layer.block_stride;
-    uint slot = position % KV_BLOCK_TOKENS, head = (layer.index * 2 + side) * layer.heads + kv_head;
+    ulong block = (position - cache->start) / KV_BLOCK_TOKENS * layer.block_stride;
+    uint slot = position % KV_BLOCK_TOKENS, head = side * layer.heads + kv_head;
     uint slice = head * (layer.head_size / 16) + dimension / 16;
     ulong element = ((ulong)slice * KV_BLOCK_TOKENS + slot) * 16 + dimension % 16;
-    Line line = {locate(&cache->elements, block + element * ELEMENT_BYTES), 0};
+    Line line = {locate(&cache->elements, block + layer.elements + element * ELEMENT_BYTES), 0};
 #ifdef KV_Q8_0
-    ulong scales = block + (ulong)layer.layers * 2 * layer.heads * layer.head_size * KV_BLOCK_TOKENS;
     uint group = head * ((layer.head_size + KV_GROUP_VALUES - 1) / KV_GROUP_VALUES) + dimension / KV_GROUP_VALUES;
-    line.scale = (global half *)locate(&cache->scales, scales + 2 * (group * KV_BLOCK_TOKENS + slot));
+    line.scale = (global half *)locate(&cache->scales, block + layer.scales + 2 * (group * KV_BLOCK_TOKENS + slot));
 #endif
     return line;
 }

@@ -4,12 +4,6 @@
 #define CHUNK_GROUPS (CHUNK_COLUMNS / GROUP_COLUMNS)
 #define GROUP_RUNS (GROUP_COLUMNS / 16)
 
-typedef struct {
-    ulong value, gate;
-    Norm norm;
-    uint columns, activation;
-} Source;
-
 typedef struct __attribute__((aligned(8))) {
     float scale;
     int sum;  // of the codes
@@ -41,27 +35,6 @@ INLINE uint out_row(Tokens tokens, uint index) { return tokens.first + index; }
 INLINE uint source_row(Tokens tokens, uint index) { return tokens.first + index; }
 #endif
 
-INLINE float activated(float gate, uint activation) {
-    if (activation == ACTIVATION_SILU) return gate / (1.0f + exp(-gate));
-    if (activation == ACTIVATION_RELU_SQUARED) return gate < 0.0f ? 0.0f : gate * gate;  // fmax would drop a NaN
-    // Abramowitz and Stegun's 7.1.26, good to about 1e-7 here, and a small part of the code that erfc is.
-    float t = 1.0f / fma(fabs(gate), 0.3275911f * M_SQRT1_2_F, 1.0f);
-    float series = fma(fma(1.061405429f, t, -1.453152027f), t, 1.421413741f);
-    series = fma(fma(series, t, -0.284496736f), t, 0.254829592f);
-    float tail = 0.5f * t * series * exp(-0.5f * gate * gate);
-    return gate < 0.0f ? tail : 1.0f - tail;
-}
-
-INLINE float4 load_quarter(global const float *row, uint column, uint columns) {
-#ifdef FLOAT_WEIGHTS
-    if (columns % 16) {  // only a float matrix can have such a width
-#define AT(i) (column + i < columns ? row[column + i] : 0.0f)
-        return (float4)(AT(0), AT(1), AT(2), AT(3));
-    }
-#endif
-    return *(global const float4 *)(row + column);
-}
-
 // Returns the sum of its squares before the norm's weights.
 INLINE float source_run(Cursor *cursor, global uchar *scratch, Source source, uint row, uint column, float4 x[4]) {
     float4 weights[4], squares = 0.0f;
@@ -70,14 +43,11 @@ INLINE float source_run(Cursor *cursor, global uchar *scratch, Source source, ui
         global const float4 *from = (global const float4 *)locate(cursor, source.norm.weight + 4 * column);
         EACH(i, 4) weights[i] = from[i];
     }
-#define QUARTER(buffer, i) load_quarter(ROW(source.buffer, source.columns, row), column + 4 * (i), source.columns)
-    EACH(i, 4) x[i] = QUARTER(value, i);
+    EACH(i, 4) x[i] = value_quarter(scratch, source, row, column + 4 * i);
     // The run is rotated through one copy of the activation's code, which `decode` seldom needs.
 #pragma unroll 1
     for (uint i = 0; source.gate != ABSENT && i < 4; i++) {
-        float4 gate = QUARTER(gate, i);
-        float4 gated = x[0] * (float4)(activated(gate.x, source.activation), activated(gate.y, source.activation),
-                                       activated(gate.z, source.activation), activated(gate.w, source.activation));
+        float4 gated = x[0] * gate_quarter(scratch, source, row, column + 4 * i);
         x[0] = x[1], x[1] = x[2], x[2] = x[3], x[3] = gated;
     }
     EACH(i, 4) {

@@ -86,7 +86,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #ifdef TYPE_F16
         w->words[i] = as_uint4(from_4_halves(pairs));
 #else
-        w->words[i] = pairs.xxyy << (uint4)(16, 0, 16, 0) & 0xffff0000u;  // the upper halves of floats
+        w->words[i] = as_uint4(from_4_bfloats(pairs));
 #endif
     }
 }

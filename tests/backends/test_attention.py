@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from nexamux.backends.ops import Attention, Buffer, Cache, Evaluate, Norm, Rope, Source
+from nexamux.backends.ops import Attention, Buffer, Cache, Evaluate, Norm, Rope, Select, Source
 from nexamux.backends.program import KV_GROUP_VALUES, KVType, Store
 from tests.backends.numerics import EPS, assert_close, both_kernels, floats, rms
 from tests.backends.programs import STALE, Part, loaded, program_of
@@ -89,6 +89,9 @@ class AttentionCase:
         reader = replace(op, k=None, v=None, k_norm=None, v_eps=None)
         ops = [*ops, Evaluate(Source(out), out, factor=0), *split, Evaluate(Source(v), k), reader]
         self.sharing_program = replace(program_of(ops, hidden, out), kv_type=kv_type)
+        few_q, few_out = (replace(buffer, per_output=True) for buffer in (q, out))
+        ops = [*ops[:-1], Select(q, None, few_q), replace(reader, q=few_q, out=few_out)]
+        self.selecting_program = replace(program_of(ops, hidden, few_out), kv_type=kv_type)
 
     def stored(self, x):
         if self.kv_type == "f16":
@@ -281,6 +284,22 @@ def test_a_later_op_may_attend_to_what_an_earlier_one_stored(device, attention_c
     x = case.inputs(135)
     with loaded(device, case.sharing_program, case.file) as model:
         assert_close(model.results(x, generated), case.expected(x))
+
+
+@both_stores
+def test_a_later_op_may_attend_for_the_wanted_rows_alone(device, attention_case, heads):
+    case = attention_case(heads)
+    a, b = case.inputs(170), case.inputs(9)
+    with loaded(device, case.selecting_program, case.file) as model:
+        every = [model.results(x, generated=True) for x in (a, b)]
+        model.step(Part("a", a[:100], outputs=0))
+        first = model.step(
+            Part("b", b[:2], True, 1), Part("c", b, outputs=0), Part("a", a[100:130], outputs=4)
+        )
+        second = model.step(Part("a", a[130:], outputs=1), Part("b", b[2:], outputs=2))
+    assert_close(every[0], case.expected(a))
+    np.testing.assert_array_equal(first, np.vstack([every[1][1], every[0][126:130]]))
+    np.testing.assert_array_equal(second, np.vstack([every[0][-1], every[1][-2:]]))
 
 
 @both_kernels

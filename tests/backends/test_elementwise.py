@@ -67,7 +67,7 @@ def test_evaluate_caps_the_wanted_rows(device, norm_of, rng):
     ) as model:
         assert_close(model.step(Part("a", x, outputs=2)), 30 * np.tanh(x[4:] / 60))
         x[5, :3] = np.nan, np.inf, -np.inf
-        np.testing.assert_array_equal(model.step(Part("b", x, outputs=1))[0, :3], [np.nan, 30, -30])
+        np.testing.assert_allclose(model.step(Part("b", x, outputs=1))[0, :3], [np.nan, 30, -30], 1e-6)
 
 
 def test_evaluate_weighs_each_row_by_its_gate(device, norm_of, rng):

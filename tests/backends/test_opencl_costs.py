@@ -7,29 +7,19 @@ import pytest
 
 from nexamux.backends.opencl.budget import ARENA_BUFFERS, UPLOAD_SLOTS, Budget
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.ops import Rope
 from nexamux.backends.program import Store
 from nexamux.memory.fit import tokens_that_fit
-from nexamux.models import ARCHITECTURES
-from nexamux.models.config import Config
-from nexamux.models.recorder import Recorder
 from nexamux.sizes import MIB
 from nexamux.weights.shape import Shape
-from nexamux.weights.tensor import Tensor, TensorType
+from nexamux.weights.tensor import TensorType
+from tests.model_files import program_without_file
 
 BUDGETS = sorted(int(2**power) for power in np.random.default_rng(0).uniform(10, 37, 40))
 
 
 def llama(kind, *sizes):
     """A program with no file behind it. The sizes are layers, hidden, ffn, heads, KV heads and head size."""
-    tensors = {
-        name: Tensor(name, kind if len(shape) == 2 else TensorType.F32, shape, 0)
-        for name, shape in Shape("llama", *sizes, vocab=49152).tensor_shapes().items()
-    }
-    recorder = Recorder(Config(*sizes, rotated=64, context=8192, eps=1e-5, encoder=False), tensors)
-    return recorder.record(
-        ARCHITECTURES["llama"].layer, recorder.embedding(), Rope(np.ones(32), True), generates=True
-    )
+    return program_without_file(Shape("llama", *sizes, vocab=49152), kind)
 
 
 SMOL = llama(TensorType.Q8_0, 30, 576, 1536, 9, 3, 64)

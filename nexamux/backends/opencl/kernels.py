@@ -1,4 +1,4 @@
-"""Building the kernels for a device: the shared ones at start, a tensor or KV type's when a model has it."""
+"""Building the kernels for a device: the shared ones at start, the others when a model needs them."""
 
 import logging
 import re
@@ -12,9 +12,9 @@ import numpy as np
 import pyopencl as cl
 
 from nexamux.backends.activations import SPAN
-from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns
+from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns, narrow_projections
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.ops import Activation, Attention, Linear
+from nexamux.backends.ops import Activation, Attention, Convolution, DeltaNet, Linear, Rotate
 from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, KVType, Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
@@ -36,7 +36,9 @@ class Recipe(NamedTuple):
     definitions: tuple[tuple[str, int], ...] = ()
 
 
-SHARED = Recipe("the kernels", ("common", "place", "norms", "candidates"))
+SHARED = Recipe("the kernels", ("common", "place", "sums", "norms", "candidates"))
+ROTATE = Recipe("the kernels for rotations", ("common", "sums", "hadamard", "rotate"))
+RECURRENT = Recipe("the kernels for recurrent layers", ("common", "hadamard", "convolve", "delta"))
 
 
 @cache
@@ -122,6 +124,7 @@ class Kernels:
         # A CPU runs a work-group's items one after another, the idle ones included.
         wide = min(size, 64) if device.type & cl.device_type.CPU else size
         self.sizes = Sizes(wide, 4 * device.max_compute_units, wide, min(wide, 128), min(wide, 128))
+        self.recurrent_size = min(wide, 128)
         self._options = ["-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             # So that activations round to the same int8 as on the CPU.
@@ -132,23 +135,30 @@ class Kernels:
 
     def build_for(self, program: Program) -> None:
         """Ahead of its first step, so that a failure shows when a model is opened."""
-        sizes, ops = self.sizes, [op for unit in program.units for op in unit.ops]
+        sizes, ops = self.sizes, program.ops
         for kind in {p.matrix.type for op in ops if isinstance(op, Linear) for p in op.projections}:
             for size in (sizes.decode, sizes.prefill):
                 self._program(linear_recipe(kind, self.dot_path), size)
         if any(isinstance(op, Attention) for op in ops):
             for generated, size in ((True, sizes.attend_generated), (False, sizes.attend_prompt)):
                 self._program(attention_recipe(program.kv_type, generated), size)
+        if any(isinstance(op, Rotate) or (isinstance(op, Linear) and narrow_projections(op)) for op in ops):
+            self._program(ROTATE, self.group_size)
+        if any(isinstance(op, Convolution | DeltaNet) for op in ops):
+            self._program(RECURRENT, self.recurrent_size)
+
+    def of(self, recipe: Recipe, name: str, size: int) -> cl.Kernel:
+        return cl.Kernel(self._program(recipe, size), name)
 
     def shared(self, name: str) -> cl.Kernel:
         """For work-groups of `group_size`."""
-        return cl.Kernel(self._program(SHARED, self.group_size), name)
+        return self.of(SHARED, name, self.group_size)
 
     def linear(self, kind: TensorType, name: str, size: int) -> cl.Kernel:
-        return cl.Kernel(self._program(linear_recipe(kind, self.dot_path), size), name)
+        return self.of(linear_recipe(kind, self.dot_path), name, size)
 
     def attention(self, kv_type: KVType, generated: bool, name: str, size: int) -> cl.Kernel:
-        return cl.Kernel(self._program(attention_recipe(kv_type, generated), size), name)
+        return self.of(attention_recipe(kv_type, generated), name, size)
 
     def _program(self, recipe: Recipe, size: int) -> cl.Program:
         if (recipe, size) not in self._programs:

@@ -8,7 +8,7 @@ from itertools import accumulate
 import pyopencl as cl
 
 from nexamux.backends.activations import SPAN
-from nexamux.backends.opencl.binder import NORM, Binder, Counts, Launch
+from nexamux.backends.opencl.binder import Binder, Counts, Launch
 from nexamux.backends.opencl.geometry import (
     ITEM_TOKENS,
     LANES,
@@ -17,7 +17,9 @@ from nexamux.backends.opencl.geometry import (
     SUMMARY_BYTES,
     chunk_columns,
     input_bytes,
+    narrow_projections,
 )
+from nexamux.backends.opencl.row_launches import narrow_launches
 from nexamux.backends.opencl.scratch import carry_of
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
 from nexamux.backends.ops import Activation, Linear, Op, Projection, Source
@@ -25,7 +27,6 @@ from nexamux.backends.program import Program
 from nexamux.sizes import divide_up, round_up
 from nexamux.weights.tensor import TensorType
 
-_SOURCE = struct.Struct(f"<2Q{NORM.size}s2I")
 _INPUT = struct.Struct("<3Q2I")
 _PROJECTION = struct.Struct("<5Q4I")
 _JOBS = struct.Struct("<6I")
@@ -46,8 +47,11 @@ def linear_launches(binder: Binder, ops: Sequence[Op], index: int) -> Iterator[L
     for kind in dict.fromkeys(p.matrix.type for p in op.projections):
         same = [p for p in op.projections if p.matrix.type is kind]
         sets = [same[i : i + _PROJECTIONS_A_LAUNCH] for i in range(0, len(same), _PROJECTIONS_A_LAUNCH)]
-        for projections in sets:
-            yield from _decode(binder, kind, decoded, projections, gating.activation if gating else None)
+        if same == narrow_projections(op):
+            yield from narrow_launches(binder, ops, index)
+        else:
+            for projections in sets:
+                yield from _decode(binder, kind, decoded, projections, gating.activation if gating else None)
         if not op.source.value.per_output:
             yield from _prefill(binder, kind, op.source, sets)
 
@@ -62,9 +66,9 @@ def _gating(program: Program, ops: Sequence[Op], index: int) -> Source | None:
         return None
     pair, (a, b) = {reader.source.value, reader.source.gate}, op.projections
     whole = all(p.matrix.rows == p.out.width and not p.accumulate for p in (a, b))
-    if not whole or a.matrix.type is not b.matrix.type or {a.out, b.out} != pair:
+    if not whole or a.matrix.type is not b.matrix.type or {a.out, b.out} != pair or narrow_projections(op):
         return None
-    later = (buffer for other in ops[index + 2 :] for buffer in other.buffers())
+    later = (buffer.whole for other in ops[index + 2 :] for buffer in other.buffers())
     return reader.source if pair.isdisjoint((program.hidden, program.logits, *later)) else None
 
 
@@ -90,7 +94,7 @@ def _decode(
             kernels.linear(kind, "decode", size),
             size,
             grid,
-            _source(binder, source),
+            binder.source(source),
             *packed,
             _JOBS.pack(tiles, each, gate is not None, gate.value if gate else 0, batch, per_output),
             cl.LocalMemory(batch * staged_bytes),
@@ -108,7 +112,7 @@ def _prefill(
     size, groups = kernels.sizes.prefill, blocks_of(kind).groups(round_up(columns, SPAN))
     prepared = _INPUT.pack(layout.input_words, layout.input_summaries, layout.input_factors, columns, groups)
     prepare = kernels.linear(kind, "prepare", size)
-    yield binder.bind(prepare, size, lambda counts: (1, counts.prompt), _source(binder, source), prepared)
+    yield binder.bind(prepare, size, lambda counts: (1, counts.prompt), binder.source(source), prepared)
 
     def multiply(projections: list[Projection]) -> Launch:
         packed, panels = _pack(binder, projections, PANEL_ROWS)
@@ -117,11 +121,6 @@ def _prefill(
         return binder.bind(kernel, size, lambda c: (panels, divide_up(c.prompt, tokens)), prepared, *packed)
 
     yield from map(multiply, sets)
-
-
-def _source(binder: Binder, source: Source) -> bytes:
-    value, gate = binder.offset(source.value), binder.offset(source.gate)
-    return _SOURCE.pack(value, gate, binder.norm(source.norm), source.value.width, source.activation.value)
 
 
 def _pack(binder: Binder, projections: list[Projection], job_rows: int) -> tuple[list[bytes], int]:

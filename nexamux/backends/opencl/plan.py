@@ -1,5 +1,6 @@
 """All that follows from a program and a budget, without a device."""
 
+from functools import cached_property
 from itertools import accumulate
 
 from nexamux.backends.device import Costs
@@ -7,7 +8,8 @@ from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.parcels import rows_that_fit
 from nexamux.backends.opencl.scratch import ScratchLayout
 from nexamux.backends.opencl.tiles import UnitLayout
-from nexamux.backends.program import Program, Store
+from nexamux.backends.ops import Cache
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store, store_of
 from nexamux.weights.tensor import Tensor
 
 
@@ -37,6 +39,18 @@ class Plan:
 
     def block_pages(self, store: Store) -> int:
         return self.budget.pages_for(self.block_bytes[store])
+
+    @cached_property
+    def cache_places(self) -> dict[Cache, tuple[int, int]]:
+        """Where in a block each cache's elements begin, and its scales, as kv.cl lays them out."""
+        program, places = self.program, {}
+        dimension_bytes = 2 * KV_BLOCK_TOKENS * (2 if program.kv_type == "f16" else 1)
+        for store in (Store.KV, Store.WINDOW):
+            caches = [kept for kept in program.offsets if isinstance(kept, Cache) and store_of(kept) is store]
+            *starts, end = accumulate((dimension_bytes * c.heads * c.head_size for c in caches), initial=0)
+            for cache, start in zip(caches, starts, strict=True):
+                places[cache] = start, end + program.offsets[cache] - start
+        return places
 
     def address(self, unit: int, tensor: Tensor) -> int:
         return self.first_pages[unit] * self.budget.page_bytes + self.units[unit].tensors[tensor].offset

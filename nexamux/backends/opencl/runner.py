@@ -41,12 +41,14 @@ class OpenCLRunner(Holdings):
         if counts != self._counts:
             self._counts, self._calls = counts, {}
         self._wanted = self._candidates.wanted(step)
-        if self._shared.scratch_user is not self:
-            self._shared.scratch_user = self
-            self._in_table.clear()
         with device_errors("start a step"):
             if self._writes:  # of a step that was abandoned
                 self._shared.drop_events(self._writes)
+            if self._shared.scratch_user is not self:
+                self._shared.scratch_user = None  # whatever becomes of the write
+                self._in_table.clear()
+                self._write(layout.signs_at, layout.signs)
+                self._shared.scratch_user = self
             self._write(0, layout.describe(step, self._kv_blocks, self._wanted))
             self._write(
                 layout.buffers[self._plan.program.hidden], np.array(step.hidden, np.float32, order="C")
@@ -110,7 +112,7 @@ class OpenCLRunner(Holdings):
         shared, counts, buffer = self._shared, self._counts, self._plan.program.logits
         if self._wanted:
             return self._candidates.read(shared.queue, counts.outputs, self._wanted)
-        rows = counts.outputs if buffer.per_output else counts.generated + counts.prompt
+        rows = counts.rows(buffer)
         logits = np.empty((rows, buffer.width), np.float32)
         if rows:
             offset = self._plan.scratch.buffers[buffer]

@@ -11,7 +11,7 @@ from nexamux.backends.opencl.arena import Pages
 from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.opencl.geometry import SUMMARY_BYTES, chunk_columns, input_bytes, most_parts
 from nexamux.backends.opencl.tiles import blocks_of
-from nexamux.backends.ops import Attention, Buffer, Linear, Projection
+from nexamux.backends.ops import Attention, Buffer, Linear, Projection, Rotate, Rotation
 from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
 from nexamux.sizes import divide_up, round_up
 
@@ -45,15 +45,17 @@ class ScratchLayout:
 
         row_bytes = {b: 4 * b.width for b in (*program.buffers, *map(carry_of, projections))}
         # Attention is over before any logit is written, so its parts can lie under them.
-        parts = program.logits if program.logits.per_output else Buffer("parts", 0, per_output=True)
-        parts_bytes = (_parts_bytes(op, op.cache.head_size) for op in ops if isinstance(op, Attention))
-        row_bytes[parts] = max([4 * parts.width, *parts_bytes])
+        attentions = [op for op in ops if isinstance(op, Attention)]
+        under_logits = program.logits.per_output and all(op.out != program.logits for op in attentions)
+        parts = program.logits if under_logits else Buffer("parts", 0, per_output=True)
+        row_bytes[parts] = max([4 * parts.width, *map(_parts_bytes, attentions)])
         token_rows = {buffer: nbytes for buffer, nbytes in row_bytes.items() if not buffer.per_output}
         output_rows = {buffer: nbytes for buffer, nbytes in row_bytes.items() if buffer.per_output}
 
         per_token = 4 * self._token_words + word_bytes + summary_bytes + 4 + sum(token_rows.values())
         per_output = kv_table_bytes + sum(output_rows.values())
-        fixed = 4 * _STEP_WORDS + 4 * weight_pages + _ALIGNMENT * (len(row_bytes) + 5)
+        self.signs, first_signs = _packed_signs(program)
+        fixed = 4 * _STEP_WORDS + 4 * weight_pages + self.signs.nbytes + _ALIGNMENT * (len(row_bytes) + 6)
         room = budget.scratch_bytes - fixed
         # An encoder can't cut a sequence into steps, so its tokens come first.
         output_room = min((room - per_token) // 3, room - program.encoder_context * per_token)
@@ -65,6 +67,8 @@ class ScratchLayout:
         self._end = 0
         self._take(4 * (_STEP_WORDS + tokens * self._token_words) + outputs * kv_table_bytes)
         self.weight_table = self._take(4 * weight_pages)
+        self.signs_at = self._take(self.signs.nbytes)
+        self.rotations = {rotation: self.signs_at + first for rotation, first in first_signs.items()}
         self.buffers = {buffer: self._take(outputs * nbytes) for buffer, nbytes in output_rows.items()}
         self.parts = self.buffers[parts]
         self.spare = self._end  # from here on, nothing is needed once the outputs are complete
@@ -119,6 +123,16 @@ class ScratchLayout:
         return start
 
 
+def _packed_signs(program: Program) -> tuple[NDArray[np.uint8], dict[Rotation, int]]:
+    """As bits, with equal ones only once, and the byte at which each rotation's begin."""
+    starts: dict[bytes, int] = {}
+    first_signs = {}
+    for rotation in dict.fromkeys(op.rotation for op in program.ops if isinstance(op, Rotate)):
+        bits = np.packbits(rotation.signs < 0, bitorder="little").tobytes()
+        first_signs[rotation] = starts.setdefault(bits, sum(map(len, starts)))
+    return np.frombuffer(b"".join(starts), np.uint8), first_signs
+
+
 def _input_row_bytes(projections: list[Projection]) -> tuple[int, int]:
     """The most that `prepare` writes for a row: words, and summaries."""
     words = summaries = 0
@@ -129,6 +143,6 @@ def _input_row_bytes(projections: list[Projection]) -> tuple[int, int]:
     return words, summaries
 
 
-def _parts_bytes(op: Attention, head_size: int) -> int:
+def _parts_bytes(op: Attention) -> int:
     """Of a generated token, as heads.cl lays them out."""
-    return 4 * op.q.width // head_size * most_parts(op.q.width) * (head_size + 4)
+    return 4 * op.heads * most_parts(op) * (op.cache.head_size + 4)

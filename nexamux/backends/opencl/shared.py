@@ -22,7 +22,7 @@ class Shared:
     stager: Executor | None  # None where there is no pinned tier
     integrated: bool
     runners: set[object] = field(default_factory=set)  # that are open
-    scratch_user: object = None  # the runner whose page table is in it
+    scratch_user: object = None  # the runner whose page table and signs are in it
 
     def drop_events(self, copies: list[cl.Event]) -> None:
         """Empties a list of host copies' events without waiting for ever on a device that has hung."""

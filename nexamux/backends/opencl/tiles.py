@@ -1,7 +1,8 @@
 """Where a program's weights lie in its address space. place.cl describes a tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from math import gcd
 
 from nexamux.backends.activations import group_columns
 from nexamux.backends.ops import Linear
@@ -13,6 +14,7 @@ TILE_ROWS = 16
 
 _FLOAT_BLOCK_COLUMNS = 16
 _PIECE_BYTES = 16
+_FLAT_ROW_COLUMNS = 1024
 _EXTRAS_LAST = {"TQ1_0", "PTQ1_0", "TQ2_0", "Q2_K", "Q3_K", "Q6_K"}
 
 
@@ -63,6 +65,19 @@ class UnitLayout:
         self.tensors: dict[Tensor, Tiled] = {}
         self.nbytes = 0
         for tensor in dict.fromkeys(unit.tensors()):
-            tiled = Tiled(tensor, TILE_ROWS if tensor in matrices else 1, self.nbytes)
+            tiled = (
+                Tiled(tensor, TILE_ROWS, self.nbytes)
+                if tensor in matrices
+                else Tiled(_flat(tensor), 1, self.nbytes)
+            )
             self.tensors[tensor] = tiled
             self.nbytes += round_up(tiled.nbytes, TILE_ROWS * _PIECE_BYTES)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Floats that kernels read in the file's order, in rows that need no padding or else in one."""
+    if tensor.rows == 1:
+        return tensor
+    count = tensor.rows * tensor.columns
+    columns = count if count % _FLOAT_BLOCK_COLUMNS else gcd(count, _FLAT_ROW_COLUMNS)
+    return replace(tensor, shape=(count // columns, columns))
