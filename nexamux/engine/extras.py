@@ -101,9 +101,14 @@ class Extras:
         for mark in sorted(mark for mark in marks if start < mark <= stop):
             if mark == stop or mark - last >= self._pass_tokens:
                 return mark, Worth.MAJOR
+        if (end := block_start(stop)) <= start or stop == sequence.prompt_tokens:
+            return stop, None
+        if any(
+            stop < mark < end + self._pass_tokens for mark in marks
+        ):  # near enough, and for no more passes
+            return end, Worth.MAJOR
         spacing = max(_SPARSE_TOKENS, sequence.prompt_tokens // _SPARSE_CHECKPOINTS)
-        end = block_start(stop)
-        if start < end and last + spacing <= end <= sequence.prompt_tokens - _SPARSE_TOKENS // 2:
+        if last + spacing <= end <= sequence.prompt_tokens - _SPARSE_TOKENS // 2:
             return end, Worth.MINOR
         return stop, None
 

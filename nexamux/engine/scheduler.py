@@ -181,7 +181,7 @@ class Scheduler(Generic[S]):
         if ready[0].state or ready[0].window:
             # One more pass costs a streamed model about as much as a chunk.
             streamed = any(not work.generated for work in plan.work) and not fit_together([model])
-            pass_tokens = min(self._chunks.get(model, _EFFICIENT_CHUNK), model.step_tokens) * streamed
+            pass_tokens = min(chunk, model.step_tokens) * streamed
             plan.work = Extras(model, self._kv.shelf(model), taken, waiting, pass_tokens).fit(plan.work)
         return plan
 

@@ -75,6 +75,8 @@ class KVStore:
         sequence.writes.append(Write(sequence.position, stop, written, checkpoint))
         if checkpoint:
             sequence.checkpointed = stop
+        if checkpoint is Worth.MAJOR:
+            sequence.marks.setdefault(stop, False)
         return source, written
 
     def share(self, sequence: Cached) -> None:
