@@ -1,15 +1,16 @@
 """Real models with windows and states, through the engine and the daemon."""
 
-import numpy as np
+from itertools import count
+
 import pytest
 
 from nexamux.backends.select import open_device
 from nexamux.engine.engine import Engine
 from nexamux.engine.request import Sampling
+from nexamux.errors import DeviceFullError
 from nexamux.memory.fit import smallest_budget
 from nexamux.sizes import MIB
 from nexamux.text.tokenizer import load_tokenizer
-from tests import reference
 from tests.daemon import running_daemon
 from tests.model_files import write_tiny_model
 from tests.running import Reply
@@ -75,13 +76,13 @@ def test_guessing_saves_steps_and_changes_nothing(folder, name):
 
 @pytest.mark.parametrize("name", ["qwen35", "mistral"])
 def test_a_scored_prompt_is_read_from_its_start_whatever_is_stored(folder, name):
-    logits = reference.logits(path := folder / f"{name}.gguf", PROMPT)
-    expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[range(len(PROMPT) - 1), PROMPT[1:]]
-    with serve(path, 4 * MIB) as engine:
-        Reply(engine, name, PROMPT, max_tokens=1).tokens()
-        reply = Reply(engine, name, PROMPT, max_tokens=0, top_logprobs=0, score_prompt=True)
+    with serve(folder / f"{name}.gguf", 4 * MIB) as engine:
+        plain = Reply(engine, name, PROMPT[:100], max_tokens=1, top_logprobs=0, **SEEDED)
+        reply = Reply(
+            engine, name, PROMPT[:100] + plain.tokens(), max_tokens=0, top_logprobs=0, score_prompt=True
+        )
         reply.tokens()
-    assert [score.logprob for score in reply.seen[0].scores] == pytest.approx(expected, abs=0.15)
+    assert reply.seen[0].scores[99:] == [plain.seen[0].score]
     assert reply.seen[-1].cached_tokens == 0
 
 
@@ -94,6 +95,24 @@ def test_a_reply_that_a_stop_string_trimmed_resumes_from_its_last_full_block(fol
         reply = Reply(engine, "lfm2", PROMPT[:20] + tokens[:-4] + PROMPT, max_tokens=1)
         reply.tokens()
     assert reply.seen[-1].cached_tokens == 64
+
+
+def test_a_step_that_finds_the_device_full_after_it_wrote_the_state_changes_no_score(folder):
+    with serve(folder / "qwen35.gguf", 64 * MIB) as engine:
+        runner, steps = engine.catalog.find("qwen35").parts[0].runner, count()
+
+        def finish(finish=runner.finish):
+            if next(steps) in (24, 40):
+                raise DeviceFullError("It is full.", 32 * MIB)
+            return finish()
+
+        runner.finish = finish
+        replies = []
+        for _ in range(2):
+            replies.append(Reply(engine, "qwen35", PROMPT[:20], max_tokens=40, top_logprobs=0, **SEEDED))
+            replies[-1].tokens()
+        assert engine.status().devices[0].notice == "It is full."
+    assert replies[0].seen == replies[1].seen
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,7 @@ class Generation(Progress):
         self.over = True
 
     def note_admission(self) -> None:
-        """What a paused sequence finds of its own doesn't count as reused, nor what it lost before replying."""
+        """What a paused sequence finds of its own is not reused, nor is what it lost before replying."""
         if self.kv_blocks and not self.completion_tokens:
             earlier = self.computed if self.cached_tokens is None else self.cached_tokens
             self.cached_tokens = min(earlier, self.computed)

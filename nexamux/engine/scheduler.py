@@ -62,7 +62,7 @@ class Progress(Cached):
 S = TypeVar("S", bound=Progress)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work(Generic[S]):
     sequence: S
     count: int  # tokens from `position` on, and then guesses
@@ -173,23 +173,21 @@ class Scheduler(Generic[S]):
                 plan.admitted = sequence
                 return plan
             ready.append(sequence)
-        if not ready:
-            return plan
-        chunk = min(self._chunk_for(model, ready), most_prompt_tokens)
+        prompts = [sequence for sequence in ready if sequence.computed < sequence.prompt_tokens]
+        chunk = min(self._chunk_for(model, prompts), most_prompt_tokens) if prompts else 0
         share_out = _whole_texts if model.program.encoder_context else _share_out
-        plan.work = share_out(model, ready, chunk)
-        if ready[0].state or ready[0].window:
+        plan.work = share_out(model, ready, prompts, chunk)
+        if ready and (ready[0].state or ready[0].window):
             # One more pass costs a streamed model about as much as a chunk.
-            streamed = any(not work.generated for work in plan.work) and not fit_together([model])
-            pass_tokens = min(chunk, model.step_tokens) * streamed
+            pass_tokens = min(chunk, model.step_tokens) if prompts and not fit_together([model]) else 0
             plan.work = Extras(model, self._kv.shelf(model), taken, waiting, pass_tokens).fit(plan.work)
         return plan
 
-    def _chunk_for(self, model: Spread, ready: list[S]) -> int:
+    def _chunk_for(self, model: Spread, prompts: list[S]) -> int:
         chunk = self._chunks.get(model, _EFFICIENT_CHUNK)
         if len(self.sequences) == 1:
             chunk = max(chunk, _EFFICIENT_CHUNK)
-        left = sum(sequence.prompt_unplanned for sequence in ready)
+        left = sum(sequence.prompt_unplanned for sequence in prompts)
         return max(chunk, left) if left <= chunk * 1.2 else chunk  # a few tokens are not worth a pass
 
 
@@ -214,11 +212,17 @@ def _pauses(
     short = Counter(lacking)
 
     def release(sequence: S) -> None:
-        freed = [sequence.state] if sequence.state else []  # or its spare
+        freed = {
+            write.state for write in sequence.writes if write.state and write.state is not sequence.state
+        }
+        if state := sequence.state:
+            released[state] += 1
+            if released[state] == state.users or released[state] <= len(state.spares):
+                freed.add(state)  # or a spare of its size
         for block in (*sequence.kv_blocks, *sequence.window_blocks):
             released[block] += 1
             if released[block] == block.users and block not in kept:
-                freed.append(block)
+                freed.add(block)
         for piece in (piece for block in freed for piece in block.pieces):
             short[piece.tenant.pager] -= piece.size
 
@@ -253,37 +257,40 @@ def _should_wait(sequence: Progress, prefix: Prefix, ready: list[S]) -> bool:
     )
 
 
-def _share_out(model: Spread, ready: list[S], chunk: int) -> list[Work[S]]:
+def _share_out(model: Spread, ready: list[S], prompts: list[S], chunk: int) -> list[Work[S]]:
     """A run never crosses the end of its prompt, since the kernels differ on either side of it."""
     tokens_left, slots_left = model.step_tokens, model.step_outputs
-    oldest_prompt = next((sequence for sequence in ready if sequence.prompt_unplanned), None)
-    # However many short prompts arrive, the oldest keeps half of the chunk.
-    reserved = min(min(chunk, tokens_left) // 2, oldest_prompt.prompt_unplanned) if oldest_prompt else 0
     works = []
-    for sequence in sorted(ready, key=lambda sequence: sequence.prompt_unplanned):
-        start = sequence.position
-        if generated := start >= sequence.prompt_tokens:
-            count = min(len(sequence.tokens) - start, tokens_left, slots_left)
-        else:
-            reserved *= sequence is not oldest_prompt
-            scored = max(0, sequence.first_output - start) + slots_left
-            count = min(sequence.prompt_tokens - start, min(chunk, tokens_left) - reserved, scored)
-        if count > 0 and slots_left:
-            outputs = max(0, start + count - max(start, sequence.first_output))
-            works.append(Work(sequence, count, outputs, generated))
+    for sequence in ready:
+        left = len(sequence.tokens) - sequence.computed
+        if sequence.computed >= sequence.prompt_tokens and (count := min(left, tokens_left, slots_left)):
+            works.append(Work(sequence, count, int(count == left), True))
             tokens_left -= count
-            chunk -= 0 if generated else count
-            slots_left -= count if generated else max(1, outputs)
+            slots_left -= count
+    if prompts:
+        # However many short prompts arrive, the oldest keeps half of the chunk.
+        reserved = min(min(chunk, model.step_tokens) // 2, prompts[0].prompt_unplanned)
+        for sequence in sorted(prompts, key=lambda sequence: sequence.prompt_unplanned):
+            start = sequence.position
+            reserved *= sequence is not prompts[0]
+            scored = max(0, sequence.first_output - start) + slots_left
+            count = min(sequence.prompt_unplanned, min(chunk, tokens_left) - reserved, scored)
+            if count > 0 and slots_left:
+                outputs = max(0, start + count - max(start, sequence.first_output))
+                works.append(Work(sequence, count, outputs, False))
+                tokens_left -= count
+                chunk -= count
+                slots_left -= max(1, outputs)
     used = model.step_tokens - tokens_left
     spare = min(tokens_left, slots_left, _MOST_TOKENS_WITH_GUESSES - used) // max(1, len(works))
     return [_with_guesses(work, spare) for work in works] if spare > 0 else works
 
 
-def _whole_texts(model: Spread, ready: list[S], chunk: int) -> list[Work[S]]:
+def _whole_texts(model: Spread, _: list[S], texts: list[S], chunk: int) -> list[Work[S]]:
     """An encoder's tokens all see each other, so a text is one run. The oldest goes, however long."""
     works: list[Work[S]] = []
     tokens_left = min(chunk, model.step_tokens)
-    for sequence in ready:
+    for sequence in texts:
         if not works or sequence.prompt_tokens <= tokens_left:
             works.append(Work(sequence, sequence.prompt_tokens, 0, False))
             tokens_left -= sequence.prompt_tokens

@@ -81,10 +81,11 @@ class KVStore:
 
     def share(self, sequence: Cached) -> None:
         """Once a run's result has been taken in. Offers what it has completed to other sequences."""
-        write = sequence.writes.pop(0) if sequence.writes else None
-        is_checkpoint = write and write.state and self._states.settle(sequence, write)
-        self._list_full(sequence)
-        if write and is_checkpoint:
+        write = sequence.writes.pop(0)
+        is_checkpoint = write.state and self._states.settle(sequence, write)
+        if write.start // KV_BLOCK_TOKENS < sequence.computed // KV_BLOCK_TOKENS:
+            self._list_full(sequence)
+        if is_checkpoint:
             assert write.state and write.checkpoint is not None
             write.state.worth = write.checkpoint
             self._list_last(sequence, write.state, sequence.computed // KV_BLOCK_TOKENS)

@@ -71,7 +71,9 @@ def random_traffic(seed, devices, faults=False, encoder=False, hybrid=False):
             prompt = prompt[: context - 1]
             reply_tokens = rng.randint(1, min(60, context - len(prompt)))
             for _ in range(rng.choice([1, 1, 3]) if hybrid else 1):
-                world.submit(model, prompt, reply_tokens, scored=chance < 0.01)
+                sequence = world.submit(model, prompt, reply_tokens, scored=chance < 0.01)
+                sequence.opening_tokens = 70
+                sequence.keeps_kv &= not (hybrid and reply_tokens == 1)  # as a text to embed
         elif chance < 0.14 and sequences:
             world.end(rng.choice(sequences))
         elif chance < 0.15 and model not in world.scheduler.busy:

@@ -132,7 +132,7 @@ def test_a_long_prompt_is_checkpointed_sparsely():
     world = world_with((KV, STATE))
     first = ask(world, text(0, 4000), 1)
     assert world.events["checkpoints"] == 4
-    assert 3500 - 1024 < ask(world, first.tokens[:3500] + text(1, 9), 1).resumed
+    assert ask(world, first.tokens[:3500] + text(1, 9), 1).resumed > 3500 - 1024
 
 
 @pytest.mark.parametrize("stores", [(STATE, STATE), (WINDOW, WINDOW)])
