@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from math import inf
 
 from nexamux.backends.program import Store
 from nexamux.engine.guesser import Guesser
@@ -40,7 +42,8 @@ class Generation(Progress):
             self.opening_tokens = next(ends, 0)
         self._text = TextStream(tokenizer, request.stop, request.continues_text, request.layout)
         self._constraint = request.constraint.fresh() if request.constraint else None
-        self._sampler = Sampler(request.sampling)
+        bias = {**request.sampling.logit_bias, **dict.fromkeys(tokenizer.suppressed, -inf)}
+        self._sampler = Sampler(replace(request.sampling, logit_bias=bias))
         self._guesser = Guesser() if speculate else None
         self._prompt_scores: list[Score] = []
         wanted = model.context_length if request.max_tokens is None else length + request.max_tokens

@@ -41,3 +41,14 @@ def test_candidates_keep_up_with_a_penalty_that_spreads(model):
     for count in [2] + [1] * 49:
         reply.advance(count, np.where(np.arange(len(logits)) < reply.candidates, logits, -np.inf)[None])
     assert reply.tokens[2:] == list(range(50))
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=0, logit_bias={65: 100})])
+def test_a_token_that_the_file_suppresses_is_never_sampled(tmp_path, sampling):
+    path = write_tiny_model(tmp_path / "tiny.gguf", metadata={"tokenizer.ggml.suppress_tokens": [65]})
+    with Engine(open_device("cpu", 64 << 20, 1), [path]) as engine:
+        reply = generation(model := engine.catalog.find("tiny"), sampling=sampling)
+    logits = np.zeros((1, model.vocabulary), np.float32)
+    logits[0, 65:67] = 60, 50
+    reply.advance(2, logits)
+    assert (reply.tokens[2], reply.candidates) == (66, 0 if sampling.temperature else 2)
