@@ -6,11 +6,11 @@ from queue import SimpleQueue
 import numpy as np
 
 from nexamux.backends.cpu.embedding import Embedding
-from nexamux.backends.device import Run, Step
+from nexamux.backends.device import Step
 from nexamux.backends.select import open_device
 from nexamux.engine.request import Failed, Finished, Request, Token
-from nexamux.memory.fit import blocks_for
-from nexamux.memory.kv import Cached
+from nexamux.engine.runs import prepare
+from nexamux.engine.scheduler import Progress, Work
 from nexamux.memory.memory import Memory
 from nexamux.memory.spread import Spread
 from nexamux.models import load_model
@@ -31,19 +31,18 @@ def device_logits(device, path, tokens, generated_from=None):
     embedding = Embedding(file, network.embedding)
     memory = Memory([device])
     memory.select(model := Spread(path.stem, memory, network.program, file), busy=())
-    sequence = Cached(tokens, generated_from)
-    memory.kv.grow(model, sequence, blocks_for(len(tokens)))
-    [blocks], [pager] = sequence.kv_handles, memory.pagers
+    sequence = Progress(tokens, generated_from, model=model, first_output=0)
+    memory.kv.admit(model, sequence, 0)
+    [pager] = memory.pagers
     most = min(model.step_outputs, model.step_tokens)
     rows, start = [], 0
     while start < len(tokens):
         generated = start >= generated_from
         count = min(most, (len(tokens) if generated else generated_from) - start)
-        step = Step(
-            [Run(start, count, blocks, generated, count)], embedding.rows(tokens[start : start + count])
-        )
-        rows.append(pager.run(step).copy())
-        start += count
+        [runs] = prepare(memory.kv, [Work(sequence, count, count, generated)])
+        rows.append(pager.run(Step(runs, embedding.rows(tokens[start : start + count]))).copy())
+        sequence.computed = start = start + count
+        memory.kv.share(sequence)
     memory.kv.release(sequence)
     memory.forget(model, "done")
     return np.concatenate(rows)

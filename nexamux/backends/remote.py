@@ -25,5 +25,7 @@ class RemoteDevice(Protocol):
 
 
 class RemoteRunner(Protocol):
+    ready: Future[None]  # once the machine has the weights, or has failed to; until then a step holds it up
+
     def submit(self) -> Future[Outcome]:
         """In place of `finish`: sends the calls made so far. Further steps may follow before it is done."""

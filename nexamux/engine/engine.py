@@ -12,16 +12,18 @@ from threading import Lock, Thread
 from typing import Self
 
 from nexamux.backends.device import Device
+from nexamux.backends.probe import Speed
 from nexamux.backends.program import KVType
 from nexamux.backends.select import Selection, resolve_host_budget
 from nexamux.engine.catalog import Catalog
 from nexamux.engine.embedder import Embedder, Vector
 from nexamux.engine.generation import Generation
+from nexamux.engine.loader import Load
 from nexamux.engine.model import Model
 from nexamux.engine.options import ModelOptions
 from nexamux.engine.report import device_statuses, model_statuses
 from nexamux.engine.request import Event, Failed, Finished, Request
-from nexamux.engine.worker import Load, Worker
+from nexamux.engine.worker import Worker
 from nexamux.errors import BusyError, DeviceError, NexaMuxError
 from nexamux.memory.memory import Memory
 from nexamux.sizes import Share
@@ -46,7 +48,7 @@ class Engine:
         self._memory = Memory(chosen.devices, host_bytes, chosen.speeds, chosen.shares, chosen.standby)
         self._failed_devices = chosen.failed
         self._speculate = speculate
-        self._worker = Worker(self._memory)
+        self._worker = Worker(self._memory, self.wake)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._posting = Lock()
         self._stopping = False
@@ -84,7 +86,7 @@ class Engine:
             raise BusyError(f"{MOST_SEQUENCES} requests are already running or queued; try again shortly.")
         generation.timed_until = time.monotonic()
         self._worker.generations.add(generation)
-        self._post(partial(self._worker.placer.arrive, generation, generation.timed_until))
+        self._post(partial(self._worker.arrive, generation, generation.timed_until))
 
     def complete(self, model: Model, request: Request) -> Iterator[Event]:
         """`submit` for callers that can block. A failure is raised."""
@@ -129,6 +131,18 @@ class Engine:
         """Replaces a loaded model's TTL until it is next unloaded; infinity is none. Returns at once."""
         with suppress(DeviceError):
             self._post(partial(self._worker.residency.keep_for, model, seconds))
+
+    def add_device(self, device: Device, speed: Speed) -> None:
+        """A node that has joined, which the engine will close. Returns at once."""
+        try:
+            self._post(partial(self._worker.join, device, speed))
+        except DeviceError:
+            device.close()
+
+    def remove_device(self, device: Device, reason: str) -> None:
+        """A node that has gone; what it was running carries on elsewhere. Returns at once."""
+        with suppress(DeviceError):
+            self._post(partial(self._worker.membership.leave, device, reason))
 
     def status(self) -> Status:
         models = model_statuses(self.catalog.models, list(self._worker.generations))

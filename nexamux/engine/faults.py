@@ -7,42 +7,52 @@ from nexamux.engine.scheduler import S, Scheduler
 from nexamux.errors import DeviceError, DeviceFullError
 from nexamux.memory.memory import Memory
 from nexamux.memory.pager import Pager
+from nexamux.memory.spread import Spread
 
 log = logging.getLogger(__name__)
+
+_MOST_NOTICES = 3
 
 
 def attend_to_fault(
     pager: Pager, memory: Memory, scheduler: Scheduler[S], placer: Placer[S], now: float
 ) -> list[S]:
-    """Returns the sequences that must fail, with the pager's notice as the reason.
+    """Returns the sequences that had begun on a device that is now lost. No step may be in flight there.
 
-    The CPU, and a device with no other to take over, stay in use: the next request tries them afresh.
+    The CPU, and a local device with no other to take over, stay in use: the next request tries them afresh.
     """
     fault, pager.fault = pager.fault, None
+    if not fault or pager.lost:
+        return []
+    if pager.remote:
+        return _lose(pager, str(fault), memory, scheduler, placer)
     if isinstance(fault, DeviceFullError):
         log.warning("%s", fault)
         pager.shrink(fault)
         placer.note_shrinking(now)
-    elif fault and pager.device.backend != "cpu" and memory.successors(pager):
-        return _lose(pager, fault, memory, scheduler, placer)
+    elif pager.device.backend != "cpu" and (successors := memory.successors(pager)):
+        left = " and ".join(memory.pagers[at].device.name for at in successors)
+        notice = f"{str(fault).rstrip('.')}. Until the daemon is restarted, requests run on {left}."
+        return _lose(pager, notice, memory, scheduler, placer)
     return []
 
 
-def no_room(memory: Memory, sequence: S) -> DeviceError:
-    problem = f"There is no room for {len(sequence.tokens)} tokens of {sequence.model.name} now."
-    return DeviceError(" ".join([problem, *(pager.notice for pager in memory.pagers if pager.notice)]))
+def no_room(memory: Memory, model: Spread, tokens: int = 0) -> DeviceError:
+    if not memory.usable:
+        problem = f"No node is left to run {model.name}."
+    else:
+        problem = f"There is no room for {f'{tokens} tokens of ' * bool(tokens)}{model.name} now."
+    notices = [pager.notice for pager in memory.pagers if pager.notice]
+    return DeviceError(" ".join([problem, *notices[:_MOST_NOTICES]]))
 
 
-def _lose(
-    pager: Pager, fault: DeviceError, memory: Memory, scheduler: Scheduler[S], placer: Placer[S]
-) -> list[S]:
-    """Sequences that are still queued go to the other devices."""
+def _lose(pager: Pager, notice: str, memory: Memory, scheduler: Scheduler[S], placer: Placer[S]) -> list[S]:
+    """Its sequences are parked, to go to the other devices."""
     affected = [s for s in scheduler.sequences if any(part.pager is pager for part in s.model.parts)]
-    begun = [s for s in affected if s.kv_blocks or len(s.tokens) > s.prompt_tokens]
+    begun = [s for s in affected if s.kv_blocks or (len(s.tokens) > s.prompt_tokens and not pager.remote)]
     for sequence in affected:
         memory.kv.release(sequence)
         placer.park(sequence)
-    left = " and ".join(memory.pagers[at].device.name for at in memory.successors(pager))
-    memory.lose(pager, f"{str(fault).rstrip('.')}. Until the daemon is restarted, requests run on {left}.")
-    log.error("%s is out of use. %s", pager.device.name, pager.notice)
+    memory.lose(pager, notice)
+    log.error("%s is out of use. %s", pager.device.name, notice)
     return begun

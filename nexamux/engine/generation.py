@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 
 
 class Generation(Progress):
-    model: Model
-
     def __init__(
         self, model: Model, request: Request, emit: Callable[[Event], None], speculate: bool
     ) -> None:

@@ -13,12 +13,15 @@ class Meter:
     tokens: int = 0  # since start
     _recent_tokens: float = 0.0
     _recent_seconds: float = 0.0
+    _until: float = 0.0
 
     @property
     def speed(self) -> float:
         return self._recent_tokens / self._recent_seconds if self._recent_seconds else 0.0
 
-    def add(self, tokens: int, seconds: float) -> None:
+    def add(self, tokens: int, began: float, ended: float) -> None:
+        """Time in which several steps were in flight counts once."""
+        seconds, self._until = ended - max(began, self._until), ended
         self._recent_tokens = self._recent_tokens * _FADE + tokens
         self._recent_seconds = self._recent_seconds * _FADE + seconds
 
@@ -28,9 +31,10 @@ def charge_time(sequences: Iterable[Progress], began: float, ended: float, pagin
     for sequence in sequences:
         timing, start = sequence.timing, max(began, sequence.timed_until)
         timing.queued_seconds += start - sequence.timed_until
-        timing.paging_seconds += paging_seconds
+        paging = min(paging_seconds, ended - start)  # its last step may have been in flight too
+        timing.paging_seconds += paging
         if sequence.computed < sequence.prompt_tokens:
-            timing.prefill_seconds += ended - start - paging_seconds
+            timing.prefill_seconds += ended - start - paging
         else:
-            timing.decode_seconds += ended - start - paging_seconds
+            timing.decode_seconds += ended - start - paging
         sequence.timed_until = ended

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
+from typing import cast
 
 from nexamux.backends.cpu.embedding import Embedding
 from nexamux.backends.device import Device
-from nexamux.backends.program import KV_BLOCK_TOKENS, KVType
+from nexamux.backends.program import KVType
 from nexamux.engine.meters import Meter
 from nexamux.engine.options import ModelOptions
 from nexamux.engine.request import Request
 from nexamux.errors import ModelError, RequestError
-from nexamux.memory.fit import smallest_budget
+from nexamux.memory.fit import Footprint, held_window, smallest_budget
 from nexamux.memory.memory import Memory
 from nexamux.memory.spread import Spread
 from nexamux.models import load_model
@@ -105,19 +106,19 @@ class Model(Spread):
         if needed > self.context_limit:
             advice = ""
         else:
-            pager = self.memory.pagers[self.memory.usable[0]]
+            devices = [self.memory.pagers[at] for at in (*self.memory.usable, *self.memory.awaited)]
+            pager = devices[0]
             device, pins = pager.device, pager.pinned_bytes
             smallest = format_bytes(smallest_budget(device, self.program, needed, pins, self.pinned), True)
-            block_bytes = sum(part.costs.kv_block_bytes for part in self.parts)
-            growth = format_bytes(block_bytes * 1024 // KV_BLOCK_TOKENS)
+            prints = [Footprint.of(part.costs, held_window(self.program)) for part in self.parts]
+            growth = sum(each.bytes_for(needed + 1024) - each.bytes_for(needed) for each in prints)
             alone = f" on {device.name} alone" if len(self.memory.pagers) > 1 else ""
             beside = f", with {format_bytes(pins)} pinned" if pins else ""
-            more = "" if self.program.encoder_context else f"; 1,024 more tokens take {growth}"
+            more = f"; 1,024 more tokens take {format_bytes(growth)}"
+            more *= bool(growth and not self.program.encoder_context)
             advice = f" The smallest budget that runs this prompt{alone} is {smallest}{beside}{more}."
             if not self.context_length:
-                budget = " + ".join(
-                    format_bytes(self.memory.pagers[at].device.budget_bytes) for at in self.memory.usable
-                )
+                budget = " + ".join(format_bytes(each.device.budget_bytes) for each in devices)
                 message = f"The budget of {budget} is too small for {self.name}.{advice}"
                 return RequestError(message, "model", "budget_too_small")
         return RequestError(
@@ -126,3 +127,8 @@ class Model(Spread):
             "prompt",
             "context_length_exceeded",
         )
+
+
+def served(copy: Spread) -> Model:
+    """The model that this is, or is a replica of."""
+    return cast(Model, copy.origin)

@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from weakref import WeakSet
 
 from nexamux.engine.model import Model
 from nexamux.engine.options import ModelOptions
 from nexamux.engine.placer import FIRST_CONTEXT
 from nexamux.errors import RequestError
-from nexamux.memory.fit import tokens_that_fit, working_bytes
+from nexamux.memory.fit import Footprint, held_window, working_bytes
 from nexamux.memory.memory import Memory
 from nexamux.memory.pager import Pager
 from nexamux.memory.placement import Range
@@ -25,6 +26,7 @@ class Pins:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._models: set[Model] = set()  # and those that a move has unpinned
+        self._unfit: WeakSet[Model] = WeakSet()
 
     @property
     def models(self) -> set[Model]:
@@ -41,7 +43,7 @@ class Pins:
         if complaint := self._complaint(layouts):
             raise RequestError(complaint, "pin")
         for model, (ranges, parts) in layouts.items():
-            if ranges != model.ranges:
+            if parts != model.parts:
                 self._memory.move(model, ranges, parts)
             model.placed = True
         for model in self.models - wanted:
@@ -64,17 +66,26 @@ class Pins:
             try:
                 self.change({model: model.options}, busy)
             except RequestError as error:
-                log.warning("%r is no longer pinned. %s", model.name, error)
+                if self._memory.remote:  # a node may join
+                    self._models.add(model)
+                if model not in self._unfit:
+                    log.warning("%r is no longer pinned. %s", model.name, error)
+                self._unfit.add(model)
+            else:
+                self._unfit.discard(model)
 
     def _complaint(self, layouts: dict[Model, _Layout]) -> str | None:
         for pager, total in _pinned_bytes(layouts.values()).items():
             here = {
                 model: part for model, (_, parts) in layouts.items() for part in parts if part.pager is pager
             }
-            costs = [part.costs for part in here.values()]
+            needed = max(
+                working_bytes(part.costs, total, pinned=True)
+                + Footprint.of(part.costs, held_window(model.program)).bytes_for(1)
+                for model, part in here.items()
+            )
             budget = 0 if pager.lost else pager.device.budget_bytes
-            if not all(tokens_that_fit(each, budget, total, pinned=True) for each in costs):
-                needed = max(working_bytes(each, total, pinned=True) + each.kv_block_bytes for each in costs)
+            if needed > budget:
                 terms = sorted(
                     f"{model.name} {format_bytes(part.weight_bytes)}" for model, part in here.items()
                 )
@@ -91,7 +102,7 @@ def _best_layout(model: Model, options: ModelOptions, others: Iterable[_Layout])
     pins = _pinned_bytes(others)
     for tokens in (options.context, min(FIRST_CONTEXT, model.context_limit), 1):
         if tokens and (ranges := model.best_ranges(tokens, pins, stream=False)):
-            return ranges, model.parts if ranges == model.ranges else model.parts_for(ranges)
+            return ranges, model.parts if model.is_at(ranges) else model.parts_for(ranges)
     return None
 
 

@@ -3,16 +3,21 @@
 A move loses the model's KV, so a model that has any stays where it is, with two exceptions: a sequence
 doesn't fit there, or nothing has needed that placement for as long as a conversation is kept.
 A sequence is parked when it arrives or outgrows its room, until its model's placement holds it.
+
+Among nodes, a model also stays where its weights are, unless it streams there and more nodes have come.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 from typing import Generic
 from weakref import WeakKeyDictionary, WeakSet
 
-from nexamux.engine.scheduler import S, Scheduler
+from nexamux.engine.scheduler import Progress, S, Scheduler
 from nexamux.memory.memory import Memory
-from nexamux.memory.pager import CONVERSATION_SECONDS
+from nexamux.memory.pager import CONVERSATION_SECONDS, Pager
+from nexamux.memory.placement import Range
 from nexamux.memory.spread import Spread
 
 FIRST_CONTEXT = 2048
@@ -24,6 +29,18 @@ def planned_context(tokens: int) -> int:
     """2,048, 3,072, 4,096, 6,144 and so on, so that a growing conversation moves its model rarely."""
     power = max(FIRST_CONTEXT, 1 << (tokens - 1).bit_length())
     return power * 3 // 4 if FIRST_CONTEXT < tokens <= power * 3 // 4 else power
+
+
+def loads_of(memory: Memory, sequences: Iterable[Progress], but: Spread | None = None) -> Counter[Pager]:
+    """How many sequences pass through each device. A replica that is being paged in counts as one."""
+    counts = Counter(sequence.model for sequence in sequences)
+    counts.update(model for model in memory.models if model.warming)
+    loads: Counter[Pager] = Counter()
+    for model, count in counts.items():
+        if model is not but and model.placed and not model.stranded:
+            for part in model.parts:
+                loads[part.pager] += count
+    return loads
 
 
 @dataclass(slots=True)
@@ -38,6 +55,7 @@ class Placer(Generic[S]):
         self._scheduler = scheduler
         self._tenures: WeakKeyDictionary[Spread, _Tenure] = WeakKeyDictionary()
         self._anchors: WeakSet[S] = WeakSet()  # sequences that need their model's placement
+        self._outgrown: WeakSet[Spread] = WeakSet()  # that will move once none of their sequences runs
         self._regrown_at = -inf
         self.waiting: dict[Spread, None] = {}  # models with parked sequences
 
@@ -59,6 +77,10 @@ class Placer(Generic[S]):
     def note_shrinking(self, now: float) -> None:
         """A budget has shrunk, so no sequence can be sure of its room."""
         self._regrown_at = now
+        self.park_all()
+
+    def park_all(self) -> None:
+        """Has every busy model's placement looked at again."""
         for sequence in self._scheduler.sequences:
             self.park(sequence)
 
@@ -85,9 +107,13 @@ class Placer(Generic[S]):
                     homeless += [sequence] * sequence.parked
         return homeless
 
+    def place_idle(self, model: Spread, now: float) -> None:
+        if model not in self._scheduler.busy:
+            self.place(model, now)
+
     def place(self, model: Spread, now: float) -> bool:
         """Moves a model, if its sequences call for that. False if those that run have to end first."""
-        if len(self._memory.pagers) == 1:
+        if self._memory.alone:
             return True
         sequences = [sequence for sequence in self._scheduler.sequences if sequence.model is model]
         lengths = [len(sequence.tokens) for sequence in sequences]
@@ -102,10 +128,19 @@ class Placer(Generic[S]):
         needed = min(longest + _REPLY_TOKENS, most)
         tokens = min(planned_context(needed), most)
         tenure = self._tenures.setdefault(model, _Tenure())
-        best = model.best_ranges(tokens, None if beside_pins else {}) if tokens else None
-        if best and best != model.ranges:
-            cramped = needed > model.held_tokens(beside_pins)
-            if cramped and any(not (sequence.parked or sequence.held) for sequence in sequences):
+        cramped = needed > model.held_tokens(beside_pins)
+        running = any(sequence.writes or not (sequence.parked or sequence.held) for sequence in sequences)
+        pins: dict[Pager, int] | None = None if beside_pins else {}
+        if not (tokens and self._memory.remote):
+            best = model.best_ranges(tokens, pins) if tokens else None
+        elif running and model in self._outgrown:
+            return False
+        else:
+            best, cramped = self._best_nodes(model, tokens, pins, cramped)
+        self._outgrown.discard(model)
+        if best and not model.is_at(best):
+            if cramped and running:
+                self._outgrown.add(model)
                 return False
             lapsed = not model.has_kv or now > tenure.needed_at + CONVERSATION_SECONDS
             if cramped or (lapsed and not any(sequence.kv_blocks for sequence in sequences)):
@@ -114,9 +149,29 @@ class Placer(Generic[S]):
                 self._memory.move(model, best)
             elif tokens <= tenure.tokens:
                 return True
-        if best == model.ranges:
+        if model.is_at(best):
             tenure.tokens = tokens
         tenure.needed_at = now
         self._anchors.update(sequences)
         model.placed = True
         return True
+
+    def _best_nodes(
+        self, model: Spread, tokens: int, pins: dict[Pager, int] | None, cramped: bool
+    ) -> tuple[tuple[Range, ...] | None, bool]:
+        """Also returns whether the move is worth the model's KV."""
+        if self._memory.shares:
+            return model.best_ranges(tokens), True
+        settled = not cramped and (model.has_weights or model.fetching)
+        streams = settled and model.streams(model.ranges, tokens)
+        if settled and not streams:
+            return model.ranges, False
+        best = model.best_ranges(tokens, pins, loads=loads_of(self._memory, self._scheduler.sequences, model))
+        if not (best and streams):
+            return best, cramped
+        if len(best) > len(model.ranges) or not model.streams(best, tokens):
+            for sequence in self._scheduler.sequences:
+                if sequence.model is model:
+                    self.park(sequence)  # rebuilding its KV costs less than streaming to its end
+            return best, True
+        return model.ranges, False

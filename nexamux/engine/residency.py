@@ -5,7 +5,7 @@ Everything here runs on the engine's thread, between steps.
 
 from collections.abc import Collection, Mapping
 
-from nexamux.engine.model import Model
+from nexamux.engine.model import Model, served
 from nexamux.engine.options import ModelOptions
 from nexamux.engine.pins import Pins
 from nexamux.errors import RequestError
@@ -56,10 +56,10 @@ class Residency:
         """Gives back what is due. Returns the seconds until more may be."""
         self._pins.drop_retired()
         for each in list(self._memory.models):
-            if isinstance(each, Model) and each.retired and each not in self._busy:
+            if served(each).retired and each not in self._busy:
                 self.forget(each, "its file is gone or changed")
         waits = []
-        for model in [model for model in self._loaded if not (model in self._busy or model.pinned)]:
+        for model in [model for model in self._loaded if not (self._is_busy(model) or model.pinned)]:
             if model in self._unloading:
                 expiry, reason = now, "unloaded"
             elif (expiry_or_none := model.expiry) is not None:
@@ -72,12 +72,24 @@ class Residency:
                 waits.append(expiry - now)
             else:
                 self._drop_timers(model)
-                self._memory.unload(model, reason)
+                for copy in model.copies:
+                    if copy.warming:
+                        self._memory.drop(copy, reason)
+                    else:
+                        self._memory.unload(copy, reason)
         return min(waits, default=None)
 
-    def forget(self, model: Model, reason: str) -> None:
-        self._drop_timers(model)
-        self._memory.forget(model, reason)
+    def forget(self, copy: Spread, reason: str) -> None:
+        model = served(copy)
+        if not any(other.has_weights for other in model.copies if other is not copy):
+            self._drop_timers(model)
+        if copy is model:
+            self._memory.forget(copy, reason)
+        else:
+            self._memory.drop(copy, reason)
+
+    def _is_busy(self, model: Model) -> bool:
+        return model in self._busy or any(replica in self._busy for replica in model.replicas)
 
     def _drop_timers(self, model: Model) -> None:
         model.last_used = model.keep_seconds = None
@@ -86,4 +98,4 @@ class Residency:
 
 
 def _uses_a_gpu(model: Model) -> bool:
-    return any(part.pager.device.backend != "cpu" for part in model.parts)
+    return any(part.pager.device.backend != "cpu" for copy in model.copies for part in copy.parts)

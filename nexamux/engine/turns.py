@@ -42,8 +42,16 @@ class Turns:
             self._current = None
 
     def record(self, model: Spread, seconds: float) -> None:
+        self.begin(model)
+        self.spend(model, seconds)
+
+    def begin(self, model: Spread) -> None:
+        """It has started a step."""
         if model is not self._current:
             self._current, self._turn_began = model, self._now
+
+    def spend(self, model: Spread, seconds: float) -> None:
+        """Its step is done, though another model's may have begun since."""
         self._now += seconds
         self._waiting_since[model] = self._now
         (self._quick.add if seconds < HURRIED_TURN_SECONDS else self._quick.discard)(model)
@@ -64,8 +72,14 @@ class Turns:
         if current is None:
             return line
         line.remove(current)
+        return [current, *line] if self.holder(fit_together) else [*line, current]
+
+    def holder(self, fit_together: bool) -> Spread | None:
+        """The model whose turn is not over yet."""
+        if not (current := self._current):
+            return None
         turn = 0.0 if fit_together else TURN_SECONDS
-        turn += _SECONDS_PER_PRIORITY * (current.priority - min(model.priority for model in since))
+        turn += _SECONDS_PER_PRIORITY * (current.priority - min(model.priority for model in self.models))
         if self._newcomers:
             turn = min(turn, HURRIED_TURN_SECONDS)
-        return [current, *line] if self._now - self._turn_began < turn else [*line, current]
+        return current if self._now - self._turn_began < turn else None

@@ -1,69 +1,78 @@
-"""What the engine's thread does: plan a step, make room, run it, hand the tokens out."""
+"""What the engine's thread does: plan a step, make room, start it, and hand its tokens out when it lands."""
 
 import logging
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 
-from nexamux.engine.faults import attend_to_fault, no_room
+from nexamux.backends.device import Device
+from nexamux.backends.probe import Speed
+from nexamux.engine.dispatcher import Dispatcher
+from nexamux.engine.faults import no_room
+from nexamux.engine.flights import CrowdedOutError, Flight, Flights
 from nexamux.engine.generation import Generation
+from nexamux.engine.loader import Load, Loader
+from nexamux.engine.membership import Membership
 from nexamux.engine.meters import charge_time
-from nexamux.engine.model import Model
+from nexamux.engine.model import served
 from nexamux.engine.placer import Placer
 from nexamux.engine.residency import Residency
+from nexamux.engine.router import Router
 from nexamux.engine.scheduler import Plan, Scheduler
-from nexamux.engine.stepper import admit, run_step
 from nexamux.errors import DeviceError, DeviceFullError, ModelError, NexaMuxError
 from nexamux.memory.memory import Memory
+from nexamux.memory.spread import Spread
 
 log = logging.getLogger(__name__)
 
 _LONGEST_SLEEP_SECONDS = 3600.0
 _HELD_SLEEP_SECONDS = 1.0  # a cancellation wakes no one
-_LOADING_SLICE_SECONDS = 0.05
-
-
-@dataclass
-class Load:
-    """A model being paged in, a slice at a time between steps."""
-
-    model: Model
-    paged_bytes: int = 0
-    done: Future[None] = field(default_factory=Future)
 
 
 class Worker:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, wake: Callable[[], None]) -> None:
+        """`wake` is called from any thread when `advance` has more to do."""
         self._memory = memory
-        self._unadopted = {pager.device for pager in memory.pagers}
-        self._scheduler: Scheduler[Generation] = Scheduler(memory.kv)
-        self._loads: deque[Load] = deque()
+        self._unadopted = {pager.device for pager in memory.pagers if not pager.remote}
+        self._scheduler = scheduler = Scheduler[Generation](memory.kv)
+        self._flights = flights = Flights[Generation](memory, time.monotonic, wake)
+        self._dispatcher = Dispatcher(scheduler, flights)
+        self._placer = placer = Placer(memory, scheduler)
+        self._router = Router(memory, scheduler, placer)
         self._timed_until = 0.0  # so that a step is charged the sampling and planning before it
-        self.placer = Placer(memory, self._scheduler)
-        self.residency = Residency(memory, self._scheduler.busy)
+        self.membership = Membership(memory, scheduler, placer, self._router, flights)
+        self.residency = Residency(memory, scheduler.busy)
+        self._loader = Loader(memory, placer, self.residency, flights, self._selected)
         self.generations: set[Generation] = set()  # added by any thread, before the scheduler sees them
 
+    def arrive(self, generation: Generation, now: float) -> None:
+        self._router.arrive(generation, now)
+        self._dispatcher.arrive(generation.model)
+
     def load(self, load: Load) -> None:
-        self.placer.regrow(time.monotonic())
-        self._loads.append(load)
+        self._placer.regrow(time.monotonic())
+        load.model = self._router.copy_to_load(load.model)
+        self._loader.loads.append(load)
+
+    def join(self, device: Device, speed: Speed) -> None:
+        self.membership.join(device, speed)
+        self._load_pins()
 
     def advance(self) -> bool:
-        """Takes one step, and one slice of a load. Returns whether there was either."""
-        plan = self._plan()
-        if not (plan or self._loads):
-            return False
-        if plan:
+        """Takes in what nodes have done, and starts one step and one slice of a load. Returns whether there
+        was either to start."""
+        if self._memory.remote:
+            self._collect()
+        if plan := self._plan():
             self._carry_out(plan)
-            if all(generation.over for generation in self._scheduler.sequences):
-                self.sweep()
-                self._load_pins()
-        if self._loads:
-            self._continue_load()
+            self._rest_if_done()
+        if self._loader.loads and self._loader.advance():
             self.restart_clock()
+        elif not plan:
+            self._flights.flush()
+            return False
         return True
 
     def restart_clock(self) -> None:
@@ -73,17 +82,22 @@ class Worker:
     def sweep(self) -> float:
         """Frees what is no longer needed. Returns the seconds until that may next be so."""
         self._remove_finished()
+        now = time.monotonic()
         try:
-            wait = self.residency.sweep(time.monotonic()) or _LONGEST_SLEEP_SECONDS
+            wait = self.residency.sweep(now) or _LONGEST_SLEEP_SECONDS
         except DeviceError as error:
             log.warning("Unloading failed: %s", error)
             wait = 0
         self._attend_to_faults()
+        if self._memory.remote:
+            wait = min(wait, self._router.sweep(now), self.membership.sweep(now))
         return _HELD_SLEEP_SECONDS if self._scheduler.sequences else min(wait, _LONGEST_SLEEP_SECONDS)
 
     def stop(self, error: DeviceError) -> None:
-        for load in self._loads:
+        for load in self._loader.loads:
             load.done.set_exception(error)
+        for model in list(self._flights.by_model):
+            self._flights.abandon(model)
         for generation in self._scheduler.sequences:
             generation.fail(error)
         self.sweep()
@@ -92,19 +106,40 @@ class Worker:
 
     def _plan(self) -> Plan[Generation] | None:
         now = time.monotonic()
-        if self.placer.waiting:
-            for generation in self.placer.settle(now):
-                generation.fail(no_room(self._memory, generation))
+        self._settle(now)
         if self._scheduler.sequences:
-            self.placer.regrow(now)  # after `settle`, or what fits nowhere could be tried for ever
-        return self._scheduler.plan()
+            self._placer.regrow(now)  # after `settle`, or what fits nowhere could be tried for ever
+        if not self._memory.remote:
+            return self._scheduler.plan()
+        for replica in self._router.settle(now):
+            self._loader.loads.append(load := Load(replica))
+            load.done.add_done_callback(partial(self._note_loaded, replica))
+        self._settle(now)  # those that it has moved
+        return self._dispatcher.plan()
 
-    def _select(self, model: Model) -> None:
+    def _settle(self, now: float) -> None:
+        if self._placer.waiting:
+            for generation in self._placer.settle(now):
+                if not self.membership.expects_nodes:
+                    if generation.writes:
+                        self._flights.abandon(generation.model)
+                    generation.fail(no_room(self._memory, generation.model, len(generation.tokens)))
+
+    def _note_loaded(self, replica: Spread, done: Future[None]) -> None:
+        self._router.note_loaded(replica, time.monotonic(), failed=bool(done.exception()))
+
+    def _select(self, model: Spread) -> None:
         # A device that is never used, such as the CPU behind a GPU, has no say over the thread.
         for device in self._unadopted and self._unadopted & {part.pager.device for part in model.parts}:
             self._unadopted.remove(device)
             device.adopt_thread()
         self._memory.select(model, self._scheduler.busy)
+
+    @contextmanager
+    def _selected(self, model: Spread) -> Iterator[None]:
+        with self._failures_of(model):
+            self._select(model)
+            yield
 
     def _carry_out(self, plan: Plan[Generation]) -> None:
         kv, history = self._memory.kv, self._memory.history
@@ -114,89 +149,99 @@ class Worker:
             for generation in plan.paused:
                 kv.release(generation)
             self._select(model)
-            if plan.admitted:
-                admit(kv, plan.admitted)
-                plan.admitted.note_admission()
+            if admitted := plan.admitted:
+                kv.admit(model, admitted, admitted.first_output)
+                if admitted.kv_blocks:
+                    admitted.note_admission()
                 now = time.monotonic()
-                self._charge_time([plan.admitted], now, now - started)
+                self._charge_time([admitted], self._timed_until, now, now - started)
+                self.residency.touch(served(model), now)
             else:
-                self._step(model, plan, paging)
-                self._scheduler.record(plan, time.monotonic() - started, history.paging_seconds - paging)
-            self.residency.touch(model, time.monotonic())
+                embed = partial(served(model).embedding.rows, lengths=(work.count for work in plan.work))
+                self._proceed(self._flights.launch(plan, self._timed_until, embed), started, paging)
 
-    def _step(self, model: Model, plan: Plan[Generation], paging_before: float) -> None:
-        embed = partial(model.embedding.rows, lengths=(work.count for work in plan.work))
-        logits = run_step(self._memory.kv, plan, embed)
+    def _collect(self) -> None:
+        for leg in self._flights.done_legs():
+            self._dispatcher.note(leg)
+            flight = leg.flight
+            if flight.abandoned:
+                with suppress(NexaMuxError):  # a lost node is still noted
+                    self._flights.take(leg)
+                continue
+            with suppress(NexaMuxError), self._failures_of(flight.model):
+                self._flights.take(leg)
+                self._proceed(flight, time.monotonic(), self._memory.history.paging_seconds)
+            if flight.at == len(flight.model.parts):
+                self._remove_finished()
+                self._rest_if_done()
+        self._attend_to_faults()
+
+    def _proceed(self, flight: Flight[Generation], started: float, paging_before: float) -> None:
+        landed = self._flights.proceed(flight, self._scheduler.busy)
+        paging = self._memory.history.paging_seconds - paging_before
+        flight.paging_seconds += paging
+        if landed:
+            self._land(flight)
+        seconds = time.monotonic() - started
+        flight.busy_seconds = max(flight.busy_seconds, seconds - paging)
+        if self._memory.remote:
+            self._dispatcher.spend_locally(flight.model, seconds)
+        if landed:
+            self._scheduler.record(flight.plan, flight.busy_seconds + paging, paging)
+
+    def _land(self, flight: Flight[Generation]) -> None:
+        model, kv, works = served(flight.model), self._memory.kv, flight.plan.work
         if model.file.changed():
             raise ModelError("Its file changed while it was in use.")
         now = time.monotonic()
-        seconds = now - self._timed_until
-        self._charge_time(
-            [work.sequence for work in plan.work], now, self._memory.history.paging_seconds - paging_before
-        )
+        self._charge_time([work.sequence for work in works], flight.began, now, flight.paging_seconds)
         read = decoded = 0
-        for work, rows in zip(plan.work, logits, strict=True):
+        spoilt = False
+        for work, rows in zip(works, flight.rows(), strict=True):
             sequence, length = work.sequence, len(work.sequence.tokens)
             try:
                 sequence.advance(work.count, rows)
             except ModelError as error:
                 sequence.fail(error)
-            self._memory.kv.share(sequence)
+                spoilt |= len(sequence.writes) > 1
+            kv.share(sequence)
             if len(sequence.tokens) > sequence.room_tokens and not sequence.over:
-                self.placer.park(sequence)
+                self._placer.park(sequence)
             model.decode.tokens += len(sequence.tokens) - length
             if work.generated:
                 decoded += len(sequence.tokens) - length
             else:
                 read += work.count
+        self._flights.finish(flight)
+        if spoilt:  # a later step would give a failed request more events
+            self._flights.abandon(flight.model)
         if read:
             model.prefill.tokens += read
-            model.prefill.add(read, seconds)
+            model.prefill.add(read, flight.began, now)
         if decoded:
-            model.decode.add(decoded, seconds)
+            model.decode.add(decoded, flight.began, now)
+        self.residency.touch(model, now)
 
-    def _charge_time(self, sequences: Sequence[Generation], now: float, paging_seconds: float) -> None:
-        charge_time(sequences, self._timed_until, now, paging_seconds)
+    def _charge_time(self, sequences: Sequence[Generation], began: float, now: float, paging: float) -> None:
+        charge_time(sequences, began, now, paging)
         self._timed_until = now
 
+    def _rest_if_done(self) -> None:
+        if all(generation.over for generation in self._scheduler.sequences):
+            self.sweep()
+            self._load_pins()
+
     def _load_pins(self) -> None:
-        self._loads.extend(map(Load, self.residency.pins_not_resident()))
-
-    def _continue_load(self) -> None:
-        load = self._loads.popleft()
-        try:
-            if self._load_slice(load):
-                load.done.set_result(None)
-            else:
-                self._loads.appendleft(load)
-        except DeviceFullError:
-            self._loads.appendleft(load)
-        except NexaMuxError as error:
-            load.done.set_exception(error)
-
-    def _load_slice(self, load: Load) -> bool:
-        """Returns whether the load is over."""
-        model = load.model
-        model.check_room(1, 1 if model.pooling else 2)
-        self.residency.cancel_unload(model)
-        if model not in self._scheduler.busy:
-            self.placer.place(model, time.monotonic())
-        if any(part.pager.busy_kv_bytes > part.kv_room_beside_pins for part in model.parts):
-            return True
-        before = model.paged_in_bytes
-        with self._failures_of(model):
-            self._select(model)
-            finished = self._memory.preload(model, _LOADING_SLICE_SECONDS)
-        self.residency.touch(model, time.monotonic())
-        load.paged_bytes += model.paged_in_bytes - before
-        return finished or load.paged_bytes >= model.weight_bytes  # running requests may keep taking its room
+        loading = {load.model for load in self._loader.loads}
+        self._loader.loads += [Load(pin) for pin in self.residency.pins_not_resident() if pin not in loading]
 
     @contextmanager
-    def _failures_of(self, model: Model) -> Iterator[None]:
+    def _failures_of(self, model: Spread) -> Iterator[None]:
         """On a failure, ends the model's requests and drops all of it, so that its next one starts clean."""
         try:
             yield
-        except DeviceFullError:
+        except (DeviceFullError, CrowdedOutError):
+            self._flights.abandon(model)
             self._attend_to_faults()  # nothing is lost, and the step is planned again in what is left
             raise
         except Exception as cause:
@@ -205,12 +250,16 @@ class Worker:
                 if isinstance(cause, NexaMuxError)
                 else DeviceError("A step failed; see the daemon's log.")
             )
+            self._flights.abandon(model)
+            if any(part.pager.remote and part.pager.fault for part in model.parts):
+                self._attend_to_faults()  # its requests carry on elsewhere
+                raise error from None
             log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
             self._attend_to_faults()
             for generation in self._scheduler.sequences:
                 if generation.model is model:
                     self._memory.kv.release(generation)
-                    if not generation.parked:
+                    if not (generation.parked and (model.stranded or not self._memory.remote)):
                         generation.fail(error)
             self._remove_finished()
             self.residency.forget(model, "the model failed")
@@ -219,14 +268,16 @@ class Worker:
     def _attend_to_faults(self) -> None:
         for pager in self._memory.pagers:
             if pager.fault:
-                doomed = attend_to_fault(pager, self._memory, self._scheduler, self.placer, time.monotonic())
-                for generation in doomed:
-                    generation.fail(DeviceError(pager.notice))
+                for generation, error in self.membership.attend(pager, time.monotonic()):
+                    generation.fail(error)
                 self._remove_finished()
                 if pager.lost:
                     self._load_pins()
 
     def _remove_finished(self) -> None:
         for generation in [generation for generation in self._scheduler.sequences if generation.over]:
-            self.placer.leave(generation, time.monotonic())
-            self.generations.discard(generation)
+            if generation.writes:
+                generation.held = True  # its blocks are still being written
+            else:
+                self._router.leave(generation, time.monotonic())
+                self.generations.discard(generation)

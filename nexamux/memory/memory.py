@@ -25,15 +25,33 @@ class Memory:
     ) -> None:
         """Layers are divided by `shares` if there are any, else by `speeds`. With `standby`, the last
         device runs nothing until the others are lost."""
-        self.speeds = speeds
-        self.shares = shares
+        self.speeds = list(speeds)
+        self.shares = list(shares)
         self.host = Ledger(host_budget_bytes)
         self.staging = Staging(self.host)
         self.kv = KVStore(self.host, self.staging)
         self.history = History()
         self.pagers = [Pager(device, self.kv, self.staging, self.history) for device in devices]
-        self.usable = list(range(len(devices) - standby))  # in `pagers`; never empty
+        self.usable = list(range(len(devices) - standby))  # in `pagers`; only nodes can all be lost
+        self.awaited: dict[int, Pager] = {}  # lost nodes that may yet be replaced
+        self.remote = any(pager.remote for pager in self.pagers)
+        self.alone = len(devices) == 1 and not self.remote  # so nothing ever moves
         self.models: dict[Spread, None] = {}  # that may hold memory, or are pinned
+
+    def add(self, device: Device, speed: Speed) -> None:
+        """A node that has joined. It takes a lost one's number and share, if there is one.
+
+        Other threads read the lists, so none names the device before those that it indexes have it.
+        """
+        lost = [*self.awaited, *(at for at, pager in enumerate(self.pagers) if pager.lost and pager.remote)]
+        at = lost[0] if lost else len(self.pagers)
+        self.speeds[at : at + 1] = [speed]
+        if self.shares and not lost:
+            self.shares.append(sum(self.shares) / len(self.shares))
+        self.pagers[at : at + 1] = [Pager(device, self.kv, self.staging, self.history)]
+        self.remote, self.alone = True, False
+        self.usable = sorted([*self.usable, at])
+        self.awaited = {other: pager for other, pager in self.awaited.items() if other != at}
 
     def select(self, model: Spread, busy: Collection[Spread]) -> None:
         """Makes `model` the one that room is made for. The `busy` are spared where possible."""
@@ -53,14 +71,27 @@ class Memory:
         """Gives back all that a model with no sequence has on its devices. Its conversations are spilled."""
         for part in model.parts:
             part.pager.unload(part, reason)
+        model.fetching = False
 
     def forget(self, model: Spread, reason: str) -> None:
         """Unloads a model, and drops its conversations too."""
         self.kv.forget(model)
         for part in model.parts:
             part.pager.forget(part, reason)
+            part.close_runner()  # it may have been opened only to fetch
+        model.fetching = False
         if not model.pinned:
             self.models.pop(model, None)
+
+    def drop(self, copy: Spread, reason: str) -> None:
+        """Forgets one unpinned copy of a model. The origin stays, to be placed again when it is needed."""
+        self.forget(copy, reason)
+        origin, copy.warming = copy.origin, False
+        if copy is origin:
+            origin.placed = self.alone or bool(self.shares)
+        elif copy in origin.replicas:
+            origin.replicas = tuple(replica for replica in origin.replicas if replica is not copy)
+            origin.paged_in_before += copy.paged_in_bytes
 
     def move(self, model: Spread, ranges: tuple[Range, ...], parts: tuple[Tenant, ...] = ()) -> None:
         """For a model whose sequences hold no KV. Its conversations are lost, since each back end has
@@ -75,7 +106,9 @@ class Memory:
         return [device for device in left if device in self.usable] or left
 
     def lose(self, pager: Pager, notice: str) -> None:
-        """Takes a device that has successors out of use, once no sequence holds KV on it."""
+        """Takes a node, or a device that has successors, out of use, once no sequence holds KV on it."""
+        if pager.remote:
+            self.awaited = self.awaited | {self.pagers.index(pager): pager}
         self.usable = self.successors(pager)
         pager.lost, pager.notice = True, notice
         for model in [model for model in self.models if any(part.pager is pager for part in model.parts)]:

@@ -3,33 +3,66 @@
 Each device takes at most one range, in the order of the devices, and holds that range's KV. Weights that
 don't fit beside the KV are streamed, so a slow device gets layers only where it computes them sooner than a
 fast one could fetch them, or where the fast one has no room for their KV.
+
+An offer's figures are tables, by the cut at which a range begins and the one at which it ends.
 """
 
 import sys
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from mmap import PAGESIZE
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nexamux.backends.device import Costs
 from nexamux.backends.probe import Speed
-from nexamux.backends.program import KV_BLOCK_TOKENS
-from nexamux.memory.fit import blocks_for
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
+from nexamux.memory.fit import Footprint, blocks_for, held_window, working_bytes
 
 # Placements are compared on a request that reads half of the planned context, and then replies.
 _REPLY_TOKENS = 512
 _HOP_SECONDS = 2e-4  # a step's wait for one range, and its copy to the next
 # A full device counts as this much slower, so that equally fast ones fill in proportion to their memory.
 _CROWDING = 0.25
+_DISPLACING = 0.5  # and this much more, if all of the range's room is taken from other models
+_WORTH_A_SPLIT = 1.5  # times as fast as the best node that holds the model whole
+_WORTH_A_NODE = 0.05  # of the time, that one more must save: it could fail, or serve another model
+_EVENNESS = 8  # the sum of the ranges' times to this power is about the slowest's alone
+
+Table = NDArray[Any]
 
 
 class Range(NamedTuple):
     device: int
     first_layer: int
     stop_layer: int  # the last range has the output matrix too
+
+
+class Anatomy:
+    """What placing needs to know of a program, on any device."""
+
+    def __init__(self, program: Program) -> None:
+        self.cuts = program.cuts
+        self.window = held_window(program)
+        self.token_bytes = 4 * program.hidden.width
+        self.stores_before = np.cumsum([(0,) * len(Store), *program.layer_bytes], axis=0).T[:, self.cuts]
+        experts = [unit.experts for unit in program.units[: program.layers]]
+        self.experts = np.array([op.count if op else 0 for op in experts])
+        self.used_experts = np.array([op.used if op else 0 for op in experts])
+
+    def span(self, of: Range) -> tuple[int, int]:
+        """Its place in a table."""
+        return self.cuts.index(of.first_layer), self.cuts.index(of.stop_layer)
+
+    def sums(self, sizes: Sequence[int] | Table) -> Table:
+        """Of a size for each layer. Those beyond the layers go with the last."""
+        before = np.concatenate([[0], np.cumsum(sizes)])
+        return _differences(before[[*self.cuts[:-1], -1]])
 
 
 @dataclass(frozen=True)
@@ -39,101 +72,153 @@ class Offer:
     device: int
     budget_bytes: int  # less what is pinned
     costs: Costs  # of the whole model
-    layers: int
-    kv_layer_bytes: int
+    anatomy: Anatomy
     speed: Speed | None = None  # needed only to choose between devices
     longest: int = sys.maxsize  # sequence, KV aside
+    load: float = 0  # other work that it has; 1 halves its speed
+    taken_bytes: int = 0  # by other models, which could be made to give them up
 
-    def kv_bytes(self, layers: int, tokens: int) -> int:
-        """No less than a range of so many layers is charged."""
-        whole = self.costs.kv_block_bytes
-        rounding = max(whole - self.layers * self.kv_layer_bytes, PAGESIZE)
-        return blocks_for(tokens) * min(layers * self.kv_layer_bytes + rounding, whole)
+    def kv_bytes(self, tokens: int, first: int | None = None) -> Table:
+        """No less than a range is charged. With `first`, only that row."""
+        blocks = []
+        for store, before in zip(Store, self.anatomy.stores_before, strict=True):
+            exact = _differences(before) if first is None else before - before[first]
+            whole = self.costs.block_bytes(store)
+            blocks.append(np.minimum(exact + max(whole - before[-1], PAGESIZE), whole) * (exact > 0))
+        each = (Footprint(*unit, self.anatomy.window).bytes_for(tokens) for unit in _ONE_BYTE_A_STORE)
+        return np.array(sum(count * block for count, block in zip(each, blocks, strict=True)))
 
-    def weight_room(self, layers: int, tokens: int) -> int:
-        return self.budget_bytes - self.costs.scratch_bytes - self.kv_bytes(layers, tokens)
+    def can_run(self, tokens: int, first: int | None = None) -> Table:
+        fits = self.kv_bytes(tokens, first) <= self.budget_bytes - working_bytes(self.costs)
+        return np.array(fits & (tokens <= self.longest))
 
-    def can_run(self, layers: int, tokens: int) -> bool:
-        return tokens <= self.longest and self.weight_room(layers, tokens) >= self.slot_bytes
+    def excess_bytes(self, tokens: int) -> Table:
+        """Of weights that don't fit beside the KV."""
+        needed = self._weights(self.anatomy.experts) + self.kv_bytes(tokens) + self.costs.scratch_bytes
+        return np.array(np.maximum(needed - self.budget_bytes, 0))
 
-    def most_layers(self, tokens: int) -> int:
-        return bisect_left(range(1, self.layers + 1), True, key=lambda count: not self.can_run(count, tokens))
+    def allowed(self, tokens: int, stream: bool) -> Table:
+        fits: Table = self.can_run(tokens) & (stream | (self.excess_bytes(tokens) == 0))
+        return np.triu(fits, 1)
 
-    def most_tokens(self, layers: int, limit: int) -> int:
-        blocks = (self.weight_room(layers, 0) - self.slot_bytes) // self.kv_bytes(layers, 1)
-        return min(limit, self.longest, max(0, blocks) * KV_BLOCK_TOKENS)
-
-    def weight_bytes(self, first: int, stop: int) -> int:
-        return self._bytes_before[-1 if stop == self.layers else stop] - self._bytes_before[first]
-
-    def streamed_bytes(self, first: int, stop: int, tokens: int) -> int:
-        excess = self.weight_bytes(first, stop) - self.weight_room(stop - first, tokens)
-        return excess + self.slot_bytes if excess > 0 else 0
-
-    def seconds(self, first: int, stop: int, tokens: int) -> float:
-        """What a range adds to a typical request."""
+    def seconds(self, tokens: int, stream: bool) -> Table:
+        """What a range adds to a typical request. Infinite where it is not allowed."""
         assert self.speed
-        speed, count = self.speed, stop - first
-        weights, kv = self.weight_bytes(first, stop), self.kv_bytes(count, tokens)
+        speed, anatomy, costs = self.speed, self.anatomy, self.costs
+        held, read = self._weights(anatomy.experts), self._weights(anatomy.used_experts)
+        kv, excess = self.kv_bytes(tokens), self.excess_bytes(tokens)
+        streamed = (excess + working_bytes(costs) - costs.scratch_bytes) * (excess > 0)
+        # Experts give up their room first, and a token misses only those that it uses.
+        units = anatomy.sums(costs.unit_bytes)
+        spared = np.minimum(streamed, held - units) * (held - read) / np.maximum(held - units, 1)
         step = (
-            self.streamed_bytes(first, stop, tokens) / speed.upload_bytes_per_second
-            + count * speed.layer_seconds
-            + _HOP_SECONDS
+            anatomy.sums(np.ones(anatomy.cuts[-1])) * speed.layer_seconds + _HOP_SECONDS + speed.hop_seconds
         )
-        decode = step + (weights + kv / 2) / speed.read_bytes_per_second
-        layer_weights = self._bytes_before[stop] - self._bytes_before[first]
-        prefill = step / self.costs.step_tokens + (layer_weights + kv / 4) / speed.prefill_bytes_per_second
-        fullness = min(1, (weights + kv) / (self.budget_bytes - self.costs.scratch_bytes))
-        return (tokens / 2 * prefill + _REPLY_TOKENS * decode) * (1 + _CROWDING * fullness)
+        link = 2 * anatomy.token_bytes * speed.link_seconds_per_byte
+        upload = 1 / speed.upload_bytes_per_second
+        decode = step + link + (streamed - spared) * upload + (read + kv / 2) / speed.read_bytes_per_second
+        layers_read = read - units + anatomy.sums(costs.unit_bytes[: anatomy.cuts[-1]])
+        prefill = (step + streamed * upload) / costs.step_tokens + link
+        prefill += (layers_read + kv / 4) / speed.prefill_bytes_per_second
+        room, size = max(1, self.budget_bytes - costs.scratch_bytes), np.maximum(held + kv, 1)
+        displaced = np.clip(self.taken_bytes + size - room, 0, self.taken_bytes)
+        slowing = 1 + _CROWDING * np.minimum(1, size / room) + _DISPLACING * displaced / size
+        seconds = (tokens / 2 * prefill + _REPLY_TOKENS * decode) * slowing * (1 + self.load)
+        return np.where(self.allowed(tokens, stream), seconds, np.inf)
 
-    @cached_property
-    def slot_bytes(self) -> int:
-        return max(self.costs.unit_bytes)
+    def _weights(self, experts: Table) -> Table:
+        """With so many of each layer's experts."""
+        units = self.anatomy.sums(self.costs.unit_bytes)
+        return units + self.anatomy.sums(experts * self.costs.expert_bytes) if experts.any() else units
 
-    @cached_property
-    def _bytes_before(self) -> list[int]:
-        return [0, *accumulate(self.costs.unit_bytes)]
+
+_ONE_BYTE_A_STORE = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+
+
+def _differences(before: Table) -> Table:
+    return np.array(before[None, :] - before[:, None])
 
 
 @lru_cache(maxsize=256)
 def place(offers: tuple[Offer, ...], tokens: int, stream: bool = True) -> tuple[Range, ...] | None:
-    """The fastest ranges that hold a sequence of `tokens`, if any do. The first device is the preferred
-    one, and keeps a model that it can hold whole."""
-    first_offer, layers = offers[0], offers[0].layers
+    """On one machine: the fastest ranges that hold a sequence of `tokens`, if any do. The first device is
+    the preferred one, and keeps a model that it can hold whole."""
+    first = offers[0]
+    if len(offers) == 1 or not first.excess_bytes(tokens)[0, -1]:
+        return _whole(first) if first.allowed(tokens, stream)[0, -1] else None
+    return _cheapest(offers, [offer.seconds(tokens, stream) for offer in offers])[1]
 
-    def allowed(offer: Offer, first: int, stop: int) -> bool:
-        return offer.can_run(stop - first, tokens) and (
-            stream or not offer.streamed_bytes(first, stop, tokens)
-        )
 
-    if len(offers) == 1 or not first_offer.streamed_bytes(0, layers, tokens):
-        return (Range(first_offer.device, 0, layers),) if allowed(first_offer, 0, layers) else None
-    # For each number of layers, the least time in which the devices so far run that many, and how.
-    best: dict[int, tuple[float, tuple[Range, ...]]] = {0: (0.0, ())}
-    for offer in offers:
-        for first, (seconds, ranges) in list(best.items()):
-            for stop in range(first + 1, layers + 1):
-                if allowed(offer, first, stop):
-                    total = seconds + offer.seconds(first, stop, tokens)
-                    if stop not in best or total < best[stop][0]:
-                        best[stop] = total, (*ranges, Range(offer.device, first, stop))
-    return best[layers][1] if layers in best else None
+@lru_cache(maxsize=256)
+def place_on_nodes(offers: tuple[Offer, ...], tokens: int, stream: bool = True) -> tuple[Range, ...] | None:
+    """As `place`, on devices that are peers and work at the same time.
+
+    The nodes are chosen to make one request fast, which takes few. The layers are then shared among those
+    so that each takes as long, since the slowest range sets the pace of a full pipeline.
+    """
+    tables = [offer.seconds(tokens, stream) for offer in offers]
+    seconds, ranges = _cheapest(offers, tables)
+    if not ranges:
+        return None
+    alone = [
+        np.inf if offer.excess_bytes(tokens)[0, -1] else table[0, -1]
+        for offer, table in zip(offers, tables, strict=True)
+    ]
+    if min(alone) <= _WORTH_A_SPLIT * seconds:
+        return _whole(offers[alone.index(min(alone))])
+    ranges = _cheapest(offers, [table + _WORTH_A_NODE * seconds for table in tables])[1] or ranges
+    devices = {each.device for each in ranges}
+    chosen = [replace(offer, load=0, taken_bytes=0) for offer in offers if offer.device in devices]
+    spans = map(offers[0].anatomy.span, ranges)
+    stream = any(offer.excess_bytes(tokens)[span] for offer, span in zip(chosen, spans, strict=True))
+    return _cheapest(chosen, [(offer.seconds(tokens, stream) / seconds) ** _EVENNESS for offer in chosen])[1]
+
+
+def _whole(offer: Offer) -> tuple[Range, ...]:
+    return (Range(offer.device, 0, offer.anatomy.cuts[-1]),)
+
+
+def _cheapest(offers: Sequence[Offer], tables: Sequence[Table]) -> tuple[float, tuple[Range, ...] | None]:
+    """The ranges whose entries have the least sum, and that sum."""
+    if not offers:
+        return np.inf, None
+    cuts = offers[0].anatomy.cuts
+    least = np.array([0.0] + [np.inf] * (len(cuts) - 1))  # in which the devices so far reach each cut
+    starts = []
+    for table in tables:
+        totals = least[:, None] + table
+        starts.append(np.where(totals.min(axis=0) < least, totals.argmin(axis=0), np.arange(len(cuts))))
+        least = np.minimum(least, totals.min(axis=0))
+    ranges: list[Range] = []
+    stop = len(cuts) - 1
+    for offer, start in zip(reversed(offers), reversed(starts), strict=True):
+        if (first := int(start[stop])) < stop:
+            ranges.insert(0, Range(offer.device, cuts[first], cuts[stop]))
+            stop = first
+    return float(least[-1]), tuple(ranges) or None
 
 
 @lru_cache(maxsize=1024)
-def most_tokens(offers: tuple[Offer, ...], limit: int) -> int:
-    """The longest sequence, up to `limit`, that `place` finds ranges for."""
+def most_tokens(offers: tuple[Offer, ...], limit: int, ranges: tuple[Range, ...] = ()) -> int:
+    """The longest sequence, up to `limit`, that there are ranges for, or that the given ones hold."""
+    by_device = {offer.device: offer for offer in offers}
 
     def too_many(blocks: int) -> bool:
-        return (
-            sum(offer.most_layers(min(limit, blocks * KV_BLOCK_TOKENS)) for offer in offers)
-            < offers[0].layers
-        )
+        tokens, reached = min(limit, blocks * KV_BLOCK_TOKENS), 0
+        if ranges:
+            spans = ((by_device[each.device], *offers[0].anatomy.span(each)) for each in ranges)
+            return not all(offer.can_run(tokens, first)[stop] for offer, first, stop in spans)
+        for offer in offers:
+            reached += int(offer.can_run(tokens, reached)[reached + 1 :].sum())
+            if reached == len(offer.anatomy.cuts) - 1:
+                return False
+        return True
 
     return min(limit, KV_BLOCK_TOKENS * bisect_left(range(1, blocks_for(limit) + 1), True, key=too_many))
 
 
-def ranges_by_share(shares: Sequence[float], layers: int) -> tuple[Range, ...]:
+def ranges_by_share(shares: Sequence[float], cuts: Sequence[int]) -> tuple[Range, ...]:
     """A device whose share rounds to no layer is left out."""
-    edges = [round(layers * before / sum(shares)) for before in accumulate(shares, initial=0.0)]
+    wanted = (round(cuts[-1] * before / sum(shares)) for before in accumulate(shares, initial=0.0))
+    edges = [min(cuts, key=lambda cut: abs(cut - layer)) for layer in wanted]
     return tuple(Range(device, *span) for device, span in enumerate(pairwise(edges)) if span[0] < span[1])

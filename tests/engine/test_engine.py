@@ -258,7 +258,7 @@ def test_a_deleted_file_is_closed(folder, tmp_path):
 
 
 def test_requests_go_on_while_another_model_is_loaded(folder, monkeypatch):
-    monkeypatch.setattr("nexamux.engine.worker._LOADING_SLICE_SECONDS", 0)
+    monkeypatch.setattr("nexamux.engine.loader._SLICE_SECONDS", 0)
     with serve(folder, 64 * MIB) as engine:
         loading, seen = engine.catalog.find("b"), set()
         request = Request(PROMPT, **SEEDED)

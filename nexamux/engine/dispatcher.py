@@ -1,0 +1,137 @@
+"""Which step starts next, when devices work at the same time. Pure: the scheduler says what it holds.
+
+Each device has its own turns, and takes one new step at a time. A model has as many steps in flight as it
+has ranges, each with its share of the replies and a chunk of the prompts, so that no range is idle.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Generic
+
+from nexamux.engine.flights import Flights, Leg
+from nexamux.engine.scheduler import Plan, S, Scheduler, fit_together
+from nexamux.engine.turns import Turns
+from nexamux.memory.pager import Pager
+from nexamux.memory.spread import Spread
+from nexamux.memory.tenant import Tenant
+from nexamux.sizes import divide_up, round_up
+
+_CHUNKS_A_RANGE = 4  # so a pipeline is filling or draining for under a fifth of a prompt
+_SMALLEST_CHUNK = 60  # whole tiles, and enough to pay for unpacking the weights
+
+
+class Dispatcher(Generic[S]):
+    def __init__(self, scheduler: Scheduler[S], flights: Flights[S]) -> None:
+        self._scheduler = scheduler
+        self._flights = flights
+        self._turns: dict[Pager, Turns] = {}
+        self._seated: dict[Spread, tuple[Tenant, ...]] = {}  # where each model is in the turns
+        # A model that must pause sequences in flight, and their models, which start nothing until it has.
+        self._owed: dict[Spread, set[Spread]] = {}
+
+    def arrive(self, model: Spread) -> None:
+        for part in self._seated.get(model, ()):
+            self._turns[part.pager].arrive(model)
+
+    def note(self, leg: Leg[S]) -> None:
+        turns = self._turns.get(leg.pager)
+        if turns and leg.flight.model in turns.models:
+            turns.spend(leg.flight.model, leg.seconds)
+
+    def spend_locally(self, model: Spread, seconds: float) -> None:
+        """For a model that has ranges on this machine's devices."""
+        for part in self._seated.get(model, ()):
+            if not part.pager.remote:
+                self._turns[part.pager].spend(model, seconds)
+
+    def plan(self) -> Plan[S] | None:
+        """A plan that can be carried out now, and must be."""
+        self._seat()
+        plan_for = cache(self._plan_for)
+        for model, victims in list(self._owed.items()):
+            if model not in self._seated:
+                del self._owed[model]
+            elif not (victims & self._flights.by_model.keys() or self._is_behind(model)):
+                del self._owed[model]
+                if plan := self._clear(model, plan_for(model)):
+                    return plan
+        for pager, turns in self._turns.items():
+            if self._flights.starting_on(pager):
+                continue
+            crowded = self._is_crowded(pager)
+            for model in turns.order(not crowded):
+                if model.parts[0].pager is pager and self._may_start(model, plan_for):  # noqa: SIM102
+                    if plan := self._clear(model, plan_for(model)):
+                        return plan
+                if crowded and self._wants(model, plan_for):
+                    break  # the next would evict it, or take the turn that it waits for
+        return None
+
+    def _seat(self) -> None:
+        busy = self._scheduler.busy
+        for model, parts in list(self._seated.items()):
+            if model not in busy or model.parts is not parts:
+                for part in self._seated.pop(model):
+                    self._turns[part.pager].leave(model)
+                    if not self._turns[part.pager].models:
+                        del self._turns[part.pager]
+        for model in busy:
+            if model not in self._seated:
+                self._seated[model] = model.parts
+                for part in model.parts:
+                    self._turns.setdefault(part.pager, Turns()).arrive(model)
+
+    def _is_behind(self, model: Spread) -> bool:
+        full = len(self._flights.by_model.get(model, ())) >= len(model.parts)
+        return full or self._flights.starting_on(model.parts[0].pager)
+
+    def _is_crowded(self, pager: Pager) -> bool:
+        models = self._turns[pager].models
+        return len(models) > 1 and not fit_together(models, pager)
+
+    def _wants(self, model: Spread, plan_for: Callable[[Spread], Plan[S] | None]) -> bool:
+        return model in self._flights.by_model or bool(plan_for(model))
+
+    def _may_start(self, model: Spread, plan_for: Callable[[Spread], Plan[S] | None]) -> bool:
+        if self._is_behind(model) or any(model in victims for victims in self._owed.values()):
+            return False
+        for part in model.parts[1:]:
+            holder = self._is_crowded(part.pager) and self._turns[part.pager].holder(False)
+            if holder and holder is not model and self._holds_all(holder) and self._wants(holder, plan_for):
+                return False
+        return True
+
+    def _holds_all(self, model: Spread) -> bool:
+        """A turn on only some of its devices counts for nothing, or two models could wait on each other."""
+        pagers = (part.pager for part in model.parts)
+        return all(self._turns[pager].holder(False) is model for pager in pagers if self._is_crowded(pager))
+
+    def _clear(self, model: Spread, plan: Plan[S] | None) -> Plan[S] | None:
+        if not plan:
+            return None
+        if victims := {sequence.model for sequence in plan.paused if sequence.writes}:
+            self._owed[model] = victims
+            return None
+        if plan.work:
+            for part in model.parts:
+                self._turns[part.pager].begin(model)
+        return plan
+
+    def _plan_for(self, model: Spread) -> Plan[S] | None:
+        plan = self._share_for(model)
+        return plan if plan and self._flights.is_fetched(model) else None
+
+    def _share_for(self, model: Spread) -> Plan[S] | None:
+        ranges = len(model.parts)
+        if ranges == 1:
+            return self._scheduler.plan_for(model)
+        own = [s for s in self._scheduler.sequences if s.model is model and not (s.held or s.parked)]
+        reading = sum(sequence.prompt_tokens for sequence in own if sequence.prompt_left)
+        chunk = round_up(divide_up(reading, _CHUNKS_A_RANGE * ranges) or 1, _SMALLEST_CHUNK)
+        streams = reading and model.has_weights and model.lacks_layers  # each chunk would pay for that
+        if plan := self._scheduler.plan_for(model, sys.maxsize if streams else chunk):
+            share = divide_up(sum(not sequence.prompt_left for sequence in own), ranges)
+            replies = sorted((w for w in plan.work if w.generated), key=lambda w: w.sequence.timed_until)
+            plan.work = [*replies[: max(1, share)], *(work for work in plan.work if not work.generated)]
+        return plan
