@@ -242,9 +242,12 @@ class _Model:
         n, base = self.setting("rope.dimension_count", head_size), self.setting("rope.freq_base", 1e4)
         i = np.arange(n // 2)
         speeds, magnitude = base ** (-2 * i / n), self.setting("rope.scaling.attn_factor", 1.0)
-        for divisors in filter(self.has, ("rope_freqs", "rope_factors_long")):
-            speeds = speeds / self.vector(f"{divisors}.weight")
         s, length = self.setting("rope.scaling.factor"), self.setting("rope.scaling.original_context_length")
+        factors = (
+            "rope_factors_long" if self.setting("context_length") > (length or 0) else "rope_factors_short"
+        )
+        for divisors in filter(self.has, ("rope_freqs", factors)):
+            speeds = speeds / self.vector(f"{divisors}.weight")
         if self.setting("rope.scaling.type") == "linear":
             speeds = speeds / s
         if self.setting("rope.scaling.type") == "yarn":

@@ -22,6 +22,7 @@ class Architecture(Conventions):
     def record_encoder(self, r: Recorder, configs: list[Config]) -> Program:
         """Its result is the hidden row of every token."""
         hidden, units = Buffer("hidden", r.config.hidden), []
+        r.last_writer = len(configs)
         for config in configs:
             r.begin_layer(config)
             self.layer(r, hidden if config.layer else r.layer_norm(hidden, "token_embd_norm", in_layer=False))
@@ -35,10 +36,10 @@ class Architecture(Conventions):
         hidden, width = Buffer("hidden", embedding.width), embedding.columns
         final = Buffer("final", width, per_output=True)
         logits = Buffer("logits", embedding.rows, per_output=True)
-        layers = []
+        layers, x = [], hidden.columns(0, width) if embedding.beside else hidden
         for config in configs:
-            r.begin_layer(config, keeps_every_row=config is not configs[-1])
-            x = self.layer(r, hidden.columns(0, width) if embedding.beside else hidden)
+            r.begin_layer(config)
+            x = self.layer(r, x)
             layers.append(r.ops)
         r.ops.append(Select(x, r.norm(f"{self.output_norm}.weight", width), final))
 

@@ -76,7 +76,7 @@ def read_configs(settings: Settings, tensors: Inventory, conventions: Convention
 
     context = settings.size("context_length", most=LONGEST_CONTEXT)
     window = settings.size("attention.sliding_window", 0, least=0, most=LONGEST_CONTEXT)
-    if encoder and window:  # within which it sees everything
+    if encoder and window:  # within which it sees everything, so that none is left
         context = min(context, window)
 
     size = _head_size(settings, "", hidden // max(1, *heads))

@@ -27,7 +27,8 @@ def inputs(r: Recorder, embedding: Table) -> Table:
 
 def attention(r: Recorder, h: Source) -> Buffer:
     c, attend = r.config, partial(r.attention, head_norms=True, norms_values=True, scale=1.0)
-    if c.layer >= c.layers - r.settings.size("attention.shared_kv_layers", 0, least=0, most=c.layers - 1):
+    r.last_writer = c.layers - 1 - r.settings.size("attention.shared_kv_layers", 0, 0, most=c.layers - 1)
+    if c.layer > r.last_writer:
         r.tensors.skip(map(r.in_layer, ("attn_k", "attn_v", "attn_k_norm")))
         return attend(r.matmul(h, "attn_q", c.q_width), None, None)
     if r.has("attn_k") and not r.has("attn_v"):
@@ -51,7 +52,7 @@ def layer_input(r: Recorder, hidden: Buffer, width: int) -> Buffer:
     c = r.config
     matrix = r.tensors.shared("per_layer_model_proj.weight", c.layers * width, c.hidden)
     weight = r.tensors.shared("per_layer_proj_norm.weight", width)
-    out = Buffer("projected embedding", width)
+    out = Buffer("projected embedding", width, hidden.per_output)
     rows = matrix.row_range(c.layer * width, (c.layer + 1) * width)
     r.project(
         Source(hidden.columns(c.hidden, c.hidden)), Projection(rows, out, scale=matrix.trailing_scale())
@@ -63,11 +64,10 @@ def layer_input(r: Recorder, hidden: Buffer, width: int) -> Buffer:
 def layer(r: Recorder, x: Buffer) -> Buffer:
     name = "layer_output_scale"
     scale = float(r.tensors.values(r.in_layer(name), 1)[0]) if r.has(name) else 1.0
-    own = layer_input(r, x.whole, width) if (width := per_layer_width(r)) else None
     x = gemma3.add_attended(r, x, attention(r, r.rms_norm(x, "attn_norm")))
     y = r.rms_norm(feed_forward(r, x), "post_ffw_norm")
-    if own:
-        x = r.add(x, y)
+    if width := per_layer_width(r):
+        x, own = r.add(x, y), layer_input(r, x.whole, width)
         y = r.glu(r.matmul(x, "inp_gate", width), own, Activation.GELU_TANH)
         y = r.rms_norm(r.matmul(y, "proj", x.width), "post_norm")
     return r.add(x, y, scale)

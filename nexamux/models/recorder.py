@@ -40,12 +40,12 @@ class Recorder:
     def __init__(self, settings: Settings, tensors: Inventory, hadamard: Hadamard, config: Config) -> None:
         self.settings, self.tensors, self.hadamard = settings, tensors, hadamard
         self.caches: dict[bool, Cache] = {}  # the latest of a local layer, and of a global one
+        self.last_writer = config.layers - 1  # the last layer that keeps something for other tokens to see
         self.begin_layer(config)
 
-    def begin_layer(self, config: Config, keeps_every_row: bool = True) -> None:
+    def begin_layer(self, config: Config) -> None:
         self.config = config
         self.ops: list[Op] = []
-        self._keeps_every_row = keeps_every_row
         self._last_rotated: tuple[Source, Source] | None = None
 
     def in_layer(self, name: str, suffix: str = ".weight") -> str:
@@ -160,7 +160,7 @@ class Recorder:
             raise ModelError(f"Its layer {c.layer} shares KV, but no earlier layer has any of that shape.")
         q_norm = self.norm(self.in_layer("attn_q_norm"), c.head_size) if head_norms else None
         k_norm = self.norm(self.in_layer("attn_k_norm"), c.head_size) if head_norms and k else None
-        out, v_eps = Buffer("attention", c.q_width), c.eps if norms_values and v else None
+        out, v_eps = Buffer("attention", c.q_width, q.per_output), c.eps if norms_values and v else None
         self.ops.append(Attention(q, k, v, out, cache, c.rope, q_norm, k_norm, v_eps, scale, gated, *growth))
         return self.wanted(out)
 
@@ -207,15 +207,15 @@ class Recorder:
         return out
 
     def wanted(self, x: Buffer) -> Buffer:
-        """Past the last op by which a token sees others, only those with outputs go on."""
-        return x if self._keeps_every_row else self._select(x)
+        """Past the last op that keeps something for other tokens, only those with outputs go on."""
+        return self._select(x) if self.config.layer == self.last_writer else x
 
     def _like(self, x: Buffer, other: Buffer) -> Buffer:
         return self._select(x) if other.per_output and not x.per_output else x
 
     def _select(self, x: Buffer) -> Buffer:
-        name = f"{x.name} from {x.first_column}" if x.first_column else x.name
-        self.ops.append(Select(x, None, out := Buffer(name, x.width, per_output=True)))
+        out = replace(x, per_output=True)
+        self.ops.append(Select(x.whole, None, out.whole))
         return out
 
     def _projection(self, name: str, rows: int, source: Source) -> Projection:

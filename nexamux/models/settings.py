@@ -14,6 +14,8 @@ _DESCRIPTIVE = {
     "vocab_size",
     "vocab_size_unpadded",
     "tensor_data_layout",
+    "use_parallel_residual",  # set by mistake in early Qwen files
+    "normalize_embeddings",  # Ollama's; that is up to each request
     "classifier.output_labels",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
@@ -29,11 +31,15 @@ _DESCRIPTIVE = {
 _NEUTRAL = {
     "expert_gating_func": (0, 1),  # softmax
     "expert_weights_norm": (True,),
+    "norm_top_k_prob": (True,),  # Ollama's name for that
     "expert_weights_scale": (0, 1),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "rope.scaling.yarn_ext_factor": (1,),
 }
+
+# Files with these leave out settings that Ollama's code supplies, and order some weights differently.
+_OLLAMAS_OWN = ("vision.block_count", "rope.global.freq_base")
 
 
 class Settings:
@@ -43,6 +49,11 @@ class Settings:
         self._file = file
         self._prefix = f"{architecture}."
         self._asked = set(_DESCRIPTIVE)
+        if marks := [self.key(name) for name in _OLLAMAS_OWN if name in self]:
+            raise ModelError(
+                f"It is in Ollama's own form of {architecture} (it sets {marks[0]}), which is not supported; "
+                "pull a GGUF from Hugging Face instead."
+            )
 
     def __contains__(self, name: str) -> bool:
         return self.key(name) in self._file.metadata

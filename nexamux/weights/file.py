@@ -1,7 +1,7 @@
 """An open GGUF model. The parts of a split one lie one after another in a single range of offsets."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import EllipsisType
@@ -55,20 +55,22 @@ class ModelFile:
         return kind(self._lookup(key, kind))
 
     def strings(self, key: str) -> list[str]:
+        return list(self.each_string(key))
+
+    def each_string(self, key: str) -> Iterator[str]:
         array: Array = self._lookup(key, Array)
         if array.type != STRING:
             raise ModelError(f"The metadata key {quoted(key)} should hold strings, but holds numbers.")
         raw = self.read(array.offset, array.nbytes)
-        strings, end = [], 0
+        end = 0
         for _ in range(array.count):
             start = end + LENGTH.size
             if start > len(raw):
                 raise ModelError(CHANGED)
             end = start + LENGTH.unpack_from(raw, end)[0]
-            strings.append(raw[start:end].decode(errors="replace"))
+            yield raw[start:end].decode(errors="replace")
         if end != len(raw):
             raise ModelError(CHANGED)
-        return strings
 
     def numbers(self, key: str) -> NDArray[Any]:
         array: Array = self._lookup(key, Array)

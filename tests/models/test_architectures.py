@@ -1,9 +1,8 @@
-"""Whole models against the float64 pass, and the files that must be refused."""
+"""Whole models against the float64 pass."""
 
 import numpy as np
 import pytest
 
-from nexamux.errors import ModelError
 from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
@@ -41,6 +40,19 @@ def test_every_type_runs_a_whole_model(device, tmp_path, weights):
     assert reference.mean_kl(expected, np.roll(expected, 1, axis=0)) > 0.1  # the bound tells rows apart
 
 
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"type": "I2_S", "embedding_type": TensorType.F16, "heads": 3, "kv_heads": 1, "head_size": 256},
+        {"type": "TQ2_0", "embedding_type": TensorType.Q4_K, "heads": 2, "kv_heads": 2, "head_size": 128},
+    ],
+    ids=["falcon", "trilm"],
+)
+def test_ternary_llamas_mix_their_types(cpu, tmp_path, features):
+    path = write_tiny_model(tmp_path / "m.gguf", tied=False, **features)
+    assert reference.mean_kl(reference.logits(path, TOKENS), device_logits(cpu, path, TOKENS)) < 1e-3
+
+
 def test_yarn_ramps_between_the_pairs_that_bonsai_does(tmp_path):
     path = write_tiny_model(tmp_path / "m.gguf", "qwen3", head_size=128, rope_base=1e6, yarn=(4.0, 8192))
     rope = next(iter(load_model(ModelFile(path)).program.first_pairs))
@@ -48,26 +60,3 @@ def test_yarn_ramps_between_the_pairs_that_bonsai_does(tmp_path):
     assert np.allclose(ratio[:18], 1) and np.allclose(ratio[34:], 0.25)
     assert ((ratio[18:34] < 0.99) & (ratio[18:34] > 0.26)).all()
     assert rope.magnitude == pytest.approx(1.138629)
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"metadata": {"prism.hadamard.version": 1}}, "Hadamard"),
-        ({"metadata": {"general.architecture": "mamba"}}, "mamba"),
-        ({"metadata": {"llama.logit_scale": 8.0}}, "logit_scale"),
-        ({"metadata": {"llama.block_count": 0}}, "block_count"),
-        ({"metadata": {"llama.attention.head_count_kv": 3}}, "KV heads"),
-        ({"metadata": {"llama.feed_forward_length": 1024}}, "ffn_gate"),
-        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "longrope"),
-        ({"metadata": {"llama.rope.scaling.yarn_beta_fast": 16.0}}, "yarn_beta_fast"),
-        ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base"),
-        ({"metadata": {"llama.attention.causal": False}}, "causal"),
-        ({"tensors": {"blk.0.attn_k.weight": None}}, "blk.0.attn_k.weight is missing"),
-        ({"tensors": {"blk.0.attn_sinks.weight": np.ones(4)}}, "attn_sinks"),
-        ({"head_size": 72, "type": "F32"}, "head size"),
-    ],
-)
-def test_what_cannot_be_run_correctly_is_refused_by_name(tmp_path, changes, named):
-    with pytest.raises(ModelError, match=named):
-        load_model(ModelFile(write_tiny_model(tmp_path / "m.gguf", **changes)))

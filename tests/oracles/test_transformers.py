@@ -76,18 +76,52 @@ def test_converted_checkpoints(tmp_path, model_type, settings):
 
 
 def test_bitnet_b158(tmp_path):
-    file = ModelFile(write_tiny_model(tmp_path / "model.gguf", "bitnet-b1.58", TensorType.I2_S))
+    path = write_tiny_model(tmp_path / "model.gguf", "bitnet-b1.58", TensorType.I2_S)
     config = transformers.BitNetConfig(**SIZES, tie_word_embeddings=True, rope_parameters=ROPE)
-    model = transformers.BitNetForCausalLM(config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BITNET, config.num_hidden_layers)
+    assert_same_logits(with_weights_of(path, config, gguf.MODEL_ARCH.BITNET), path)
+
+
+def test_mistrals_window(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "mistral", "F32", tied=False)
+    config = transformers.MistralConfig(**SIZES, rope_parameters=ROPE, sliding_window=40)
+    assert_same_logits(with_weights_of(path, config, gguf.MODEL_ARCH.LLAMA), path)
+
+
+def test_mistral_3s_scores_grow_with_the_position(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "mistral3", "F32", tied=False)
+    rope = YARN | {"factor": 16.0, "original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+    config = transformers.Ministral3Config(**SIZES, head_dim=64, rope_parameters=rope)
+    assert_same_logits(with_weights_of(path, config, gguf.MODEL_ARCH.LLAMA), path)
+
+
+def test_phi_3s_window_and_longrope(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "phi3", "F32")
+    rope = ROPE | {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+    rope |= {"long_factor": np.linspace(1, 8, 24).tolist(), "short_factor": np.linspace(1, 2, 24).tolist()}
+    config = transformers.Phi3Config(
+        **SIZES,
+        pad_token_id=None,
+        rope_parameters=rope,
+        original_max_position_embeddings=64,
+        sliding_window=40,
+    )
+    assert_same_logits(with_weights_of(path, config, gguf.MODEL_ARCH.PHI3), path)
+
+
+def with_weights_of(path, config, arch):
+    file, model = ModelFile(path), transformers.AutoModelForCausalLM.from_config(config)
+    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
     for name, weights in model.named_parameters():
         # The gguf package knows the sub-norms only by the names of earlier checkpoints.
         known_as = name.replace("attn_sub_norm", "inner_attn_ln").replace("ffn_sub_norm", "ffn_layernorm")
         tensor = file.tensors[names.get_name(known_as, try_suffixes=(".weight",))]
         data = file.read(tensor.offset, file.size - tensor.offset)
         values = dequantize(tensor.type, data, tensor.rows, tensor.columns)
+        if arch is gguf.MODEL_ARCH.LLAMA and name.endswith(("q_proj.weight", "k_proj.weight")):
+            values = values.reshape(-1, 32, 2, tensor.columns).swapaxes(1, 2)  # from interleaved pairs
         weights.data.copy_(torch.from_numpy(values).reshape(weights.shape))
-    assert_same_logits(model, file.path)
+    return model
 
 
 def test_llama_cpp_reads_the_converted_tokenizer_as_transformers_reads_the_original():
