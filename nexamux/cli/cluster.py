@@ -32,7 +32,9 @@ _Flags = Annotated[
     str,
     Parameter(allow_leading_hyphen=True, help=f"Any of nexamuxd's {', '.join(_FLAGS)}."),
 ]
-_Name = Annotated[str, Parameter(help="What the status calls this node. By default the machine's name.")]
+_Name = Annotated[
+    str, Parameter(show_default=False, help="What the status calls this node. By default the machine's name.")
+]
 
 
 @app.command

@@ -116,7 +116,8 @@ def budget_bar(status: Status, device: int, marks: Marks, signs: Signs, width: i
 def layer_strip(model: ModelStatus, style: str, signs: Signs, width: int, name_devices: bool) -> Text:
     """The layers, a divider, then the ranges of the output matrix; each device's share after its number."""
     pieces: list[tuple[str, Sequence[Tier]]] = []
-    shares = [(f"{p.device}:" if name_devices else "", p.first_unit, p.stop_unit) for p in model.placements]
+    placements = [placement for placement in model.placements if not placement.replica]
+    shares = [(f"{p.device}:" if name_devices else "", p.first_unit, p.stop_unit) for p in placements]
     for device, first, stop in shares or [("", 0, len(model.unit_tiers))]:
         label = f" {device}" if pieces else device
         middle = min(max(model.layers, first), stop)

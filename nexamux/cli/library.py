@@ -90,4 +90,4 @@ def weights_by_type(file: ModelFile) -> list[tuple[str, int]]:
 
 
 def format_count(weights: int) -> str:
-    return f"{weights / 1e9:.1f}B" if weights >= 1e9 else f"{weights / 1e6:.3g}M"
+    return f"{weights / 1e9:.1f}B" if weights >= 999.5e6 else f"{weights / 1e6:.3g}M"

@@ -67,7 +67,7 @@ async def _serve(
         service = Service(engine, roster, headers, access, settings.stream_keep_alive, settings.stuck_timeout)
         if cluster:
             service.nodes = cluster.statuses
-            cluster.serve(engine)  # type: ignore[arg-type, unused-ignore]
+            cluster.serve(engine)
             stack.callback(cluster.serve, None)
         # What is loaded by now lives for ever, and a collection that walked it would pause every stream.
         # Before the scan, since frozen garbage that held a model would keep its file open.

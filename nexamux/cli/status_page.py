@@ -236,9 +236,13 @@ def _percent(part: int, whole: int) -> str:
 
 
 def _notes(model: ModelStatus) -> list[str]:
+    others = [
+        "+".join(str(placement.device) for placement in model.placements if placement.replica == replica)
+        for replica in range(1, model.replicas)
+    ]
     facts = {
         "pinned": model.pinned,
-        f"{model.replicas} replicas": model.replicas > 1,
+        f"also on {' '.join(others)}": others,
         f"priority {model.priority}": model.priority,
         f"TTL {model.ttl or 0:.10g} s": model.ttl is not None,
         f"{format_bytes(model.spilled_bytes)} spilled": model.spilled_bytes,

@@ -10,7 +10,7 @@ PORT = 6379  # Ray's own default
 MOST_LOCAL_NODES = 16
 
 _LOCAL = re.compile(r"local(?:\s*[:=\s]\s*(.*))?", re.DOTALL)
-_HOST_AND_PORT = re.compile(r"(\[[0-9a-f:.]+\]|\w[\w.-]{0,252})(?:\s*:\s*([0-9]{1,5}))?", re.ASCII)
+_HOST_AND_PORT = re.compile(r"(\[[0-9a-f]*:[0-9a-f:.]+\]|\w[\w.-]{0,252})(?:\s*:\s*([0-9]{1,5}))?", re.ASCII)
 _WRAPPING = " \t\r\n\xa0\ufeff\u200b'\"\u2018\u2019\u201c\u201d"
 _EXAMPLES = "write the head's address, as in 10.0.0.1 or 10.0.0.1:6379, or local:2 to try it on this machine"
 

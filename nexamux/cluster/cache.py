@@ -71,13 +71,28 @@ class Cache:
         """With room set aside for what it lacks."""
         path = self.folder / f"{digest}.weights"
         with _explained(), self.locked():
+            entry = Entry(self, path, wanted)
             try:
-                return self._open(path, wanted)
-            except NoRoomError:
-                # The same model's other layers may be what is in the way.
-                if int(wanted.sum()) * CHUNK_BYTES > self.budget_bytes or not self._remove(path):
-                    raise
-                return self._open(path, wanted)
+                try:
+                    self._make_room(entry.unreserved_bytes())
+                except NoRoomError:
+                    if not (entry.checksums()[~wanted].any() and self.could_hold(wanted)):
+                        raise
+                    # The same model's other layers may be what is in the way.
+                    entry.close()
+                    self._remove(path)
+                    entry = Entry(self, path, wanted)
+                    self._make_room(entry.unreserved_bytes())
+                entry.reserve()
+            except BaseException:
+                entry.close()
+                if not _bytes_on_disk(path):
+                    self._remove(path)
+                raise
+            return entry
+
+    def could_hold(self, chunks: Chunks) -> bool:
+        return int(chunks.sum()) * CHUNK_BYTES <= self.budget_bytes
 
     @contextmanager
     def locked(self, wait: bool = True) -> Iterator[None]:
@@ -88,19 +103,6 @@ class Cache:
 
     def _free_bytes(self) -> int:
         return shutil.disk_usage(next(filter(os.path.exists, (self.folder, *self.folder.parents)))).free
-
-    def _open(self, path: Path, wanted: Chunks) -> "Entry":
-        entry = Entry(self, path, wanted)
-        try:
-            self._make_room(entry.unreserved_bytes())
-            entry.reserve()
-        except BaseException:
-            is_empty = not entry.checksums().any()
-            entry.close()
-            if is_empty:
-                self._remove(path)
-            raise
-        return entry
 
     def _make_room(self, needed: int) -> None:
         """Evicts nothing in vain."""
@@ -116,11 +118,10 @@ class Cache:
                 shortfall -= _bytes_on_disk(path)
                 self._remove(path)
 
-    def _remove(self, path: Path) -> bool:
-        if removable := path.exists() and _is_idle(path):
+    def _remove(self, path: Path) -> None:
+        if _is_idle(path):
             path.with_suffix(".index").unlink(missing_ok=True)
             path.unlink()
-        return removable
 
 
 class Entry(ModelFile):
@@ -206,6 +207,8 @@ class Entry(ModelFile):
             return
         sums = self.checksums().copy()
         sums[os.fstat(self._data.fileno()).st_size // CHUNK_BYTES :] = _ABSENT
+        if not sums.any():
+            self._data.truncate(0)
         self._data.truncate(self.end)
         for chunk in np.flatnonzero(sums > _RESERVED).tolist():
             if _checksum(os.pread(self._data.fileno(), CHUNK_BYTES, chunk * CHUNK_BYTES)) != sums[chunk]:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -53,7 +54,7 @@ def _start(order: Order, node: NodeOrder, folder: Path, head: str | None) -> Nod
     return _QuietNode(parameters, head=not head, shutdown_at_exit=False)
 
 
-def _hold(order: Order, folder: Path) -> None:
+def _hold(order: Order, folder: Path, report: Callable[[Started], None]) -> None:
     first, *others = order.nodes
     # The kernel ends a node's processes with the thread that started them, so each thread stays.
     threads = [ThreadPoolExecutor(1) for _ in others]
@@ -66,17 +67,13 @@ def _hold(order: Order, folder: Path) -> None:
         for start in starts:
             start.result()
     except AuthenticationError:
-        problem = f"The cluster at {order.head} refused the token; use the head's."
-        _report(Started(problem=problem))
+        problem = f"The cluster at {order.head} refused the token: it has another, or runs without one."
+        report(Started(problem=problem))
     except Exception as error:
-        _report(Started(problem=f"Ray did not start: {' '.join(str(error).split())}"))
+        report(Started(problem=f"Ray did not start: {' '.join(str(error).split())}"))
     else:
-        _report(Started(node.gcs_address, str(folder / "0")))
+        report(Started(node.gcs_address, str(folder / "0")))
         node.all_processes["raylet"][0].process.wait()
-
-
-def _report(started: Started) -> None:
-    print(msgspec.json.encode(started).decode(), flush=True)
 
 
 def _end_session() -> None:
@@ -100,9 +97,17 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="nexamux-ray-", dir=None if short else "/tmp"))
     ended: SimpleQueue[object] = SimpleQueue()
 
+    parent = os.dup(1)
+    with (folder / "keeper.log").open("wb") as log:  # for what Ray prints
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+    def report(started: Started) -> None:
+        os.write(parent, msgspec.json.encode(started) + b"\n")
+
     def hold() -> None:
         try:
-            _hold(order, folder)
+            _hold(order, folder, report)
         finally:
             ended.put(None)
 

@@ -105,7 +105,7 @@ class Larder:
             try:
                 return self.cache.open(digest, chunks)
             except NoRoomError:
-                if chunks.sum() * end / len(chunks) > self.cache.budget_bytes or not self._release(deadline):
+                if not (self.cache.could_hold(chunks) and self._release(deadline)):
                     raise
 
     def _release(self, deadline: float) -> bool:

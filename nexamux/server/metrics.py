@@ -20,11 +20,18 @@ _OF_DEVICES: list[tuple[str, _Family, str]] = [
     ("peak_bytes", GaugeMetricFamily, "The most that has been charged."),
     ("kv_bytes", GaugeMetricFamily, "KV on the device."),
     ("scratch_bytes", GaugeMetricFamily, "Scratch on the device."),
-    ("host_budget_bytes", GaugeMetricFamily, "The cap on RAM, which devices share."),
+    ("host_budget_bytes", GaugeMetricFamily, "The cap on RAM, which one machine's devices share."),
     ("spilled_bytes", GaugeMetricFamily, "KV that waits in RAM."),
     ("staged_bytes", GaugeMetricFamily, "Weights that wait in pinned RAM."),
     ("paged_in_bytes", CounterMetricFamily, "Weights brought in."),
     ("evicted_bytes", CounterMetricFamily, "Weights given up."),
+]
+_OF_NODES: list[tuple[str, _Family, str]] = [
+    ("hop_seconds", GaugeMetricFamily, "An empty round trip, when it joined."),
+    ("link_bytes_per_second", GaugeMetricFamily, "The link's speed, when it joined."),
+    ("cache_bytes", GaugeMetricFamily, "Fetched weights on its disk."),
+    ("cache_budget_bytes", GaugeMetricFamily, "The cap on those."),
+    ("fetched_bytes", CounterMetricFamily, "Weights sent to it since it joined."),
 ]
 _OF_MODELS: list[tuple[str, _Family, str]] = [
     ("weight_bytes", GaugeMetricFamily, "What all of the weights take."),
@@ -33,6 +40,7 @@ _OF_MODELS: list[tuple[str, _Family, str]] = [
     ("spilled_bytes", GaugeMetricFamily, "KV that waits in RAM."),
     ("running", GaugeMetricFamily, "Sequences that are running."),
     ("queued", GaugeMetricFamily, "Sequences that are waiting."),
+    ("replicas", GaugeMetricFamily, "Copies that a cluster runs."),
     ("paged_in_bytes", CounterMetricFamily, "Weights brought in."),
     ("prefilled_tokens", CounterMetricFamily, "Prompt tokens computed."),
     ("generated_tokens", CounterMetricFamily, "Tokens generated."),
@@ -49,14 +57,16 @@ class Snapshot:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_status()
+        yield from self._of_nodes()
         yield from self._of_tallies()
         yield from PROCESS_COLLECTOR.collect()
 
     def _of_status(self) -> Iterator[Metric]:
         for name, kind, text in _OF_DEVICES:
-            family = kind(f"nexamux_device_{name}", text, labels=["device", "name", "backend"])
+            family = kind(f"nexamux_device_{name}", text, labels=["device", "name", "backend", "node"])
             for index, device in enumerate(self.status.devices):
-                family.add_metric([str(index), device.name, device.backend], getattr(device, name))
+                labels = [str(index), device.name, device.backend, *filter(None, [device.node])]
+                family.add_metric(labels, getattr(device, name))
             yield family
         for name, kind, text in _OF_MODELS:
             family = kind(f"nexamux_model_{name}", text, labels=["model"])
@@ -64,6 +74,19 @@ class Snapshot:
                 family.add_metric([model.name], getattr(model, name))
             yield family
         yield GaugeMetricFamily("nexamux_rejected_files", "Files not served.", len(self.status.rejected))
+
+    def _of_nodes(self) -> Iterator[Metric]:
+        if not (nodes := self.status.nodes):
+            return
+        up = GaugeMetricFamily("nexamux_node_up", "1 if it can be used.", labels=["node"])
+        for node in nodes:
+            up.add_metric([node.name], node.state == "up")
+        yield up
+        for name, kind, text in _OF_NODES:
+            family = kind(f"nexamux_node_{name}", text, labels=["node"])
+            for node in nodes:
+                family.add_metric([node.name], getattr(node, name))
+            yield family
 
     def _of_tallies(self) -> Iterator[Metric]:
         requests = _counter("requests", "HTTP calls that have ended.", "route", "status")

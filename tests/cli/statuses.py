@@ -3,7 +3,17 @@
 from msgspec.structs import replace
 
 from nexamux.sizes import MIB
-from nexamux.status import DeviceStatus, Eviction, ModelStatus, PageIn, Placement, Prefill, Rejection, Status
+from nexamux.status import (
+    DeviceStatus,
+    Eviction,
+    ModelStatus,
+    NodeStatus,
+    PageIn,
+    Placement,
+    Prefill,
+    Rejection,
+    Status,
+)
 
 UNIT_BYTES = 10 * MIB
 HOSTILE = "<img src=x onerror=alert(1)>[red]\x1b[2J\u202e模型"
@@ -83,6 +93,21 @@ def eventful():
     )
     made.devices[0].staged_bytes, made.devices[0].spilled_bytes = 70 * MIB, 5 * MIB
     made.devices[1].notice = "Another program took memory, so the budget has shrunk."
+    return made
+
+
+def clustered():
+    """Three nodes, of which one is refused, and a model with two replicas."""
+    copies = [Placement(device, 0, 3, 3 * UNIT_BYTES, 0, 0, replica=device) for device in (0, 1)]
+    made = status([model("busy", "##|#", replicas=2, placements=copies)], devices=2)
+    figures = {"hop_seconds": 4e-4, "link_bytes_per_second": 110 * MIB, "cache_budget_bytes": 900 * MIB}
+    made.nodes = [
+        NodeStatus("attic", "10.0.0.1", "up", cache_bytes=30 * MIB, **figures),
+        NodeStatus(f'{HOSTILE}"\\\n', "10.0.0.2", "up", **figures),
+        NodeStatus("old", "10.0.0.3", "refused", f"Node old has NexaMux {HOSTILE}."),
+    ]
+    for device, node in zip(made.devices, made.nodes, strict=False):
+        device.node = node.name
     return made
 
 

@@ -3,13 +3,15 @@ import re
 import socket
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 from rich.console import Console
 
 from nexamux.cli.gauges import PLAIN, Marks, budget_bar, layer_strip
 from nexamux.cli.status_page import StatusPage
+from nexamux.server.metrics import Snapshot
 from nexamux.status import Alias
-from tests.cli.statuses import crowded, eventful, model, status
+from tests.cli.statuses import clustered, crowded, eventful, model, status
 from tests.daemon import run_command
 
 
@@ -139,3 +141,22 @@ def test_a_missing_daemon_is_explained(name):
         unanswered.bind(("127.0.0.1", 0))
         result = run_command("nexamux", name, "--url", f"127.0.0.1:{unanswered.getsockname()[1]}")
     assert result.returncode == 1 and "start one with `nexamuxd`" in result.stderr
+
+
+@pytest.mark.parametrize("width", [50, 110])
+def test_every_node_is_shown_with_its_name_as_text(width):
+    text = page(clustered(), width)
+    assert max(map(cell_len, text.splitlines())) <= width and not {"\x1b", "\u202e"} & set(text)
+    flat = " ".join(text.split())
+    assert "attic up 10.0.0.1 hop 0.4 ms, 110 MiB/s cache 30 MiB of 900 MiB" in flat
+    assert "old refused 10.0.0.3 ! Node old has NexaMux <img" in flat
+    assert "0:##|# also on 1," in flat
+
+
+def test_the_metrics_have_every_node():
+    report = clustered()
+    families = text_string_to_metric_families(Snapshot(report, {}).render().decode())
+    found = {(s.name, s.labels.get("node")): s.value for family in families for s in family.samples}
+    assert [found["nexamux_node_up", node.name] for node in report.nodes] == [1, 1, 0]
+    assert found["nexamux_node_cache_bytes", "attic"] == 30 << 20
+    assert found["nexamux_device_budget_bytes", report.nodes[1].name] == 1000 << 20

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from nexamux.sizes import format_bytes
 from nexamux.status import Alias
 from tests.cli.stand_in import events
-from tests.cli.statuses import crowded, eventful, model, status
+from tests.cli.statuses import clustered, crowded, eventful, model, status
 from tests.conftest import missing
 from tests.daemon import PATIENCE_SECONDS, running_daemon
 from tests.model_files import write_tiny_model
@@ -258,3 +258,12 @@ def test_of_200_models_those_in_use_are_shown_and_the_rest_can_be_found(visit):
     expect(page.locator(".model")).to_have_count(200)
     page.get_by_label("Filter").fill("EL-199 ")
     expect(page.locator(".model h3")).to_have_text(["model-199"])
+
+
+def test_every_node_is_shown_and_a_replica_adds_no_layers(visit):
+    page = visit(clustered())
+    expect(page.locator("#nodes-up")).to_have_text("2 of 3 up")
+    expect(page.locator("#nodes li")).to_contain_text(["cache 30 MiB of 900 MiB", MARKUP, "refused"])
+    expect(page.locator("#nodes .notice").last).to_contain_text("Node old has NexaMux")
+    expect(row(page, "busy")).to_contain_text("2 replicas")
+    expect(row(page, "busy").locator(".cells i")).to_have_count(3)

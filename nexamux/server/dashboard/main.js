@@ -11,6 +11,7 @@ import { bytes, counted, printable, sum } from "./format.js";
 import { record } from "./history.js";
 import { askForKey, keyAccepted } from "./key.js";
 import { showModels } from "./models.js";
+import { showNodes } from "./nodes.js";
 import { nextTurn } from "./pace.js";
 import { showPaging, showProblems } from "./reports.js";
 
@@ -21,7 +22,9 @@ function show(status) {
   setText(find("#summary"), weights ? summary : "");
   assignColours(status.models);
   record(status);
-  for (const part of [showDevices, showModels, showChat, showCharts, showPaging, showProblems]) part(status);
+  for (const part of [showNodes, showDevices, showModels, showChat, showCharts, showPaging, showProblems]) {
+    part(status);
+  }
   find("main").hidden = false;
 }
 

@@ -102,6 +102,7 @@ function showBadges(parent, model) {
   const badges = [
     model.running && [`${model.running} running`, "active"],
     model.queued && [`${model.queued} queued`, "warning"],
+    model.replicas > 1 && [`${model.replicas} replicas`, "plain"],
     model.pinned && ["Pinned", "plain"],
     !model.context_length && ["Needs a larger budget", "warning"],
   ];

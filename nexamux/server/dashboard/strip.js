@@ -16,7 +16,8 @@ export function showStrip(strip, model, status) {
   Object.assign(strip, { className: "strip", role: "img", ariaLabel });
   setColour(strip, colourOf(model.name));
   const unplaced = { first_unit: 0, stop_unit: model.unit_tiers.length };
-  showList(strip, model.placements.length ? model.placements : [unplaced], {
+  const placed = model.placements.filter(({ replica }) => !replica);
+  showList(strip, placed.length ? placed : [unplaced], {
     make: () => fromTemplate("share"),
     update(share, { device, first_unit: first, stop_unit: stop }) {
       share.style.setProperty("--units", stop - first);

@@ -1,0 +1,237 @@
+"""One daemon on `local:2`, which a third node joins. The tests run in order, since Ray starts slowly."""
+
+import ipaddress
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nexamux import __version__
+from nexamux.weights.tensor import TensorType
+from tests.cluster.nodes import (
+    TOKEN,
+    actor_of,
+    are_gone,
+    head_of,
+    node,
+    raylet_of,
+    running_node,
+    wait_for_node,
+)
+from tests.daemon import run_command, running_daemon, wait_until
+from tests.model_files import write_tiny_model
+from tests.weights.splitting import split
+
+PROMPT = list(b"Only the hidden state passes between.")
+BUDGET = 4 << 20
+THIRD = "<b>third</b> 模型"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """No node holds the KV of `large`'s prompt, so that must be split."""
+    folder, spare = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("spare")
+    write_tiny_model(folder / "small.gguf", context=4096)
+    sizes = {"layers": 14, "hidden": 64, "ffn": 128, "kv_heads": 4}
+    write_tiny_model(folder / "large.gguf", "qwen3", TensorType.Q8_0, **sizes)
+    for arch in ("qwen35moe", "gemma3"):
+        write_tiny_model(folder / f"{arch}.gguf", arch)
+    split(write_tiny_model(spare / "whole.gguf", type=TensorType.Q8_0, seed=1), folder / "parts.gguf", 8)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    with running_daemon("--models", folder, "--backend", "cpu", "--threads", 1) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def daemon(folder, tmp_path_factory):
+    env = TOKEN | {"NEXAMUX_CLUSTER": "local:2", "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    with running_daemon("--models", folder, "--backend", "cpu", "--budget", BUDGET, env=env) as daemon:
+        yield daemon
+        assert "Traceback" not in daemon.log
+
+
+@pytest.fixture(scope="module")
+def third(daemon, tmp_path_factory):
+    """It has no model of its own."""
+    home = tmp_path_factory.mktemp("third")
+    (home / "models").mkdir()
+    flags = ("--name", THIRD, "--models", home / "models", "--cache-budget", "20MiB")
+    with running_node(home, "join", head_of(daemon), *flags, env={"NEXAMUX_BUDGET": "5MiB"}) as process:
+        process.home = home
+        wait_for_node(daemon, THIRD, "up")
+        yield process
+
+
+def body(model, **options):
+    prompt = PROMPT * (8 if model == "large" else 1)
+    return {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": 12,
+        "temperature": 0,
+        "ignore_eos": True,
+    } | options
+
+
+def complete(daemon, model, **options):
+    reply = daemon.call("/v1/completions", body(model, **options))
+    assert reply.status == 200, reply.body
+    return reply.json()["choices"]
+
+
+def stream(daemon, model, **options):
+    with ExitStack() as stack:
+        stack.callback((connection := daemon.connect()).close)
+        connection.request("POST", "/v1/completions", json.dumps(body(model, stream=True, **options)))
+        for line in connection.getresponse():
+            if line.startswith(b"data: {"):
+                yield json.loads(line[6:])["choices"][0]["text"]
+
+
+def nodes_of(daemon, model):
+    devices = daemon.status().devices
+    return [devices[p.device].node for p in daemon.model(model).placements if not p.replica]
+
+
+def test_the_nodes_have_their_own_cores_and_everything_listens_on_loopback(daemon):
+    status = daemon.status()
+    assert [(n.name, n.state, n.version) for n in status.nodes] == [
+        (f"local-{n}", "up", __version__) for n in "12"
+    ]
+    assert [(d.node, d.budget_bytes) for d in status.devices] == [("local-1", BUDGET), ("local-2", BUDGET)]
+    first, second = (set(raylet_of(daemon.pid, n.name).cpu_affinity()) for n in status.nodes)
+    assert not first & second or "share" in daemon.log
+    processes = [psutil.Process(daemon.pid), *psutil.Process(daemon.pid).children(True)]
+    ends = [end for p in processes for c in p.net_connections() for end in (c.laddr, c.raddr) if end]
+    assert len(ends) > 10
+    assert all(ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends)
+    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
+
+
+@pytest.mark.parametrize("model", ["small", "parts", "gemma3", "qwen35moe", "large"])
+def test_greedy_text_is_one_machines(daemon, alone, model):
+    assert complete(daemon, model) == complete(alone, model)
+    assert len(nodes_of(daemon, model)) == (2 if model == "large" else 1)
+    assert not any(node.fetched_bytes for node in daemon.status().nodes)  # each maps the file itself
+
+
+def test_any_sampling_gives_one_machines_text_with_requests_at_once(daemon, alone):
+    settings = [
+        {"temperature": 1},
+        {"temperature": 1.5, "top_k": 5, "repeat_penalty": 1.3},
+        {"frequency_penalty": 0.7, "logit_bias": {"65": -3}},
+        {"logprobs": 3},
+    ]
+
+    def answers(server):
+        with ThreadPoolExecutor(4) as clients:
+            return list(clients.map(lambda options: complete(server, "large", seed=3, **options), settings))
+
+    assert answers(daemon) == answers(alone)
+    assert all(device.peak_bytes <= BUDGET for device in daemon.status().devices)
+
+
+def test_a_client_without_the_token_is_refused(daemon):
+    result = run_command("nexamux", "cluster", "check", head_of(daemon), env={"RAY_AUTH_TOKEN": "guess"})
+    assert result.returncode == 1 and "refused the token" in result.stderr
+
+
+def test_a_reply_outlives_its_nodes_actor_which_comes_back(daemon, alone):
+    pieces = stream(daemon, "small", max_tokens=400)
+    text = next(pieces)
+    [name] = nodes_of(daemon, "small")
+    actor_of(daemon.pid, name).kill()
+    assert text + "".join(pieces) == "".join(stream(alone, "small", max_tokens=400))
+    wait_until(lambda: f"Node {name} stopped" in daemon.log)
+    wait_for_node(daemon, name, "up")
+
+
+def test_a_node_that_joins_brings_its_own_settings(daemon, third):
+    assert [device.budget_bytes for device in daemon.status().devices if device.node == THIRD] == [5 << 20]
+    assert node(daemon, THIRD).cache_budget_bytes == 20 << 20
+    assert f"{THIRD}  up" in run_command("nexamux", "status", "--url", daemon.url).stdout
+    assert f'nexamux_node_up{{node="{THIRD}"}} 1' in daemon.call("/metrics").body.decode()
+
+
+def test_a_split_reply_outlives_a_node_and_the_newcomer_fetches_only_its_layers(daemon, alone, third, folder):
+    options = {"max_tokens": 120, "temperature": 1, "seed": 1}
+    pieces = stream(daemon, "large", **options)
+    text = next(pieces)
+    doomed = next(name for name in nodes_of(daemon, "large") if name != THIRD)
+    raylet_of(daemon.pid, doomed).kill()
+    assert text + "".join(pieces) == "".join(stream(alone, "large", **options))
+    assert doomed in wait_for_node(daemon, doomed, "lost").notice
+    assert complete(daemon, "large") == complete(alone, "large")
+    assert THIRD in nodes_of(daemon, "large")
+    assert 0 < node(daemon, THIRD).fetched_bytes < (folder / "large.gguf").stat().st_size * 0.9
+
+
+def test_a_node_that_hangs_is_given_up(daemon, third):
+    [name] = [node.name for node in daemon.status().nodes if node.state == "up" and node.name != THIRD]
+    actor = actor_of(daemon.pid, name)
+    raylet_of(daemon.pid, name).suspend()
+    actor.suspend()
+    assert "has not answered" in wait_for_node(daemon, name, "lost").notice
+    raylet_of(daemon.pid, name).kill()
+    actor.kill()
+
+
+def test_weights_are_fetched_once_even_if_the_node_restarts(daemon, alone, third):
+    expected = complete(alone, "parts")
+    assert complete(daemon, "parts") == expected
+    actor_of(third.pid, THIRD).kill()
+    wait_for_node(daemon, THIRD, "lost")
+    assert complete(daemon, "parts") == expected
+    assert node(daemon, THIRD).fetched_bytes == 0 < node(daemon, THIRD).cache_bytes
+
+
+def test_only_the_same_content_counts_as_the_nodes_own_copy(daemon, alone, third, folder, tmp_path):
+    own = third.home / "models"
+    write_tiny_model(own / "small.gguf", context=4096, seed=9)
+    assert (own / "small.gguf").stat().st_size == (folder / "small.gguf").stat().st_size
+    shutil.copy(folder / "gemma3.gguf", own / "another name.gguf")
+    before = node(daemon, THIRD).fetched_bytes
+    assert complete(daemon, "gemma3") == complete(alone, "gemma3")
+    assert node(daemon, THIRD).fetched_bytes == before
+    assert complete(daemon, "small") == complete(alone, "small")
+    assert node(daemon, THIRD).fetched_bytes > before
+
+    # The node's copy is cut short while it is mapped, and then the daemon's is replaced.
+    os.truncate(own / "another name.gguf", 100)
+    assert complete(daemon, "gemma3") == complete(alone, "gemma3")
+    old = complete(daemon, "small")
+    write_tiny_model(tmp_path / "new.gguf", context=4096, seed=5).replace(folder / "small.gguf")
+    assert complete(daemon, "small") == complete(alone, "small") != old
+
+
+def test_check_reports_each_node_and_names_one_of_another_version(daemon, third, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import nexamux\nnexamux.__version__ = '0.0.1'\n")
+    with running_node(tmp_path, "join", head_of(daemon), "--name", "old", env={"PYTHONPATH": str(tmp_path)}):
+        assert "Node old has NexaMux 0.0.1" in wait_for_node(daemon, "old", "refused").notice
+        result = run_command("nexamux", "cluster", "check", head_of(daemon), "--backend", "cpu", env=TOKEN)
+    assert (result.returncode, result.stderr) == (1, "nexamux: Not every node can be used: old.\n")
+    assert f"{THIRD} (127.0.0.1): up, NexaMux {__version__}\n  hop " in result.stdout
+    assert "budget 5 MiB" in result.stdout and "old (127.0.0.1): refused, NexaMux 0.0.1" in result.stdout
+
+
+def test_nothing_is_left_when_the_daemon_is_killed(daemon):
+    processes = psutil.Process(daemon.pid).children(True)
+    [logs] = {
+        a.partition("=")[2]
+        for p in processes
+        if p.name() == "gcs_server"
+        for a in p.cmdline()
+        if "log_dir" in a
+    }
+    daemon.process.kill()
+    wait_until(lambda: are_gone(processes))
+    assert not Path(logs).exists()
