@@ -1,7 +1,7 @@
 """Carries the policies out on a device, and charges every byte to its ledger first."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import TYPE_CHECKING
@@ -49,6 +49,7 @@ class Pager:
         self.notice: str | None = None  # why its budget has shrunk, or it is lost
         self.fault: DeviceError | None = None  # that the engine has still to act on
         self.lost = False
+        self.finish_step: Callable[[], None] | None = None  # one that was left running on a local device
         self._kv = kv
         self._staging = staging
         self._history = history
@@ -58,7 +59,8 @@ class Pager:
         self._steps_in_a_row = 0  # of the selected tenant
 
     def __enter__(self) -> None:
-        pass
+        if self.finish_step:
+            self.finish_step()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, DeviceError):

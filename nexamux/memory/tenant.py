@@ -84,12 +84,6 @@ class Tenant:
     def kv_room_without_pins(self) -> int:
         return self.pager.ledger.budget_bytes - self._streaming_bytes
 
-    def kv_room(self, sequence_blocks: int) -> int:
-        """Pins give way to a sequence that began before them, and has no other way to finish."""
-        if sequence_blocks * self.costs.kv_block_bytes <= (room := self.kv_room_beside_pins):
-            return room
-        return self.pager.ledger.budget_bytes - self._streaming_bytes
-
     def probe(self, unit: int) -> int:
         """A byte of the file far from the unit's neighbours, to tell whether it is cached."""
         if unit not in self._probes:
