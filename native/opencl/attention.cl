@@ -114,7 +114,7 @@ INLINE float4 add_four(float4 sum, local const float4 *q, float4 k) {
     return fma(q[3], (float4)(k.w), fma(q[2], (float4)(k.z), fma(q[1], (float4)(k.y), fma(q[0], (float4)(k.x), sum))));
 }
 
-INLINE float4 slice_scores(local const float4 *q, const float4 k[4]) {
+ROUTINE float4 slice_scores(local const float4 *q, const float4 k[4]) {
     return add_four(add_four(add_four(add_four(0.0f, q, k[0]), q + 4, k[1]), q + 8, k[2]), q + 12, k[3]);
 }
 
@@ -150,7 +150,7 @@ INLINE void score(Cache *cache, Attention op, Work work, uint quads, uint start)
 }
 
 // A NaN score is passed over here, but not by its own exponential.
-INLINE float4 highest_of(float4 highest, local const float4 *scores, uint count, uint stride) {
+ROUTINE float4 highest_of(float4 highest, local const float4 *scores, uint count, uint stride) {
     for (uint i = 0; i < count; i++) highest = fmax(highest, scores[i * stride]);
     return highest;
 }
@@ -193,8 +193,8 @@ INLINE void add_value(float4 sums[4], float4 value, float4 shares, int4 seen) {
 
 // Adds one block's values, in four dimensions, to each query of a task. A share of zero would not hide an unseen
 // position's NaN, so the positions that only some of the queries see are taken apart.
-INLINE void mix_block(Cache *cache, Attention op, Work work, uint first_quad, uint start, uint place,
-                      uint dimension, float4 sums[4 * WIDE]) {
+ROUTINE void mix_block(Cache *cache, Attention op, Work work, uint first_quad, uint start, uint place,
+                       uint dimension, float4 sums[4 * WIDE]) {
     uint block = start + place, first = (*QUAD(first_quad).positions).x;
     uint last = (*QUAD(first_quad + WIDE - 1).positions).w, all_see_from = first_seen(op.kv, last);
     uint at = max(block, first_seen(op.kv, first)), stop = min(block + KV_BLOCK_TOKENS, last + 1);
@@ -220,7 +220,8 @@ INLINE void mix_block(Cache *cache, Attention op, Work work, uint first_quad, ui
 }
 
 // Adds a tile to what the earlier ones left in global memory, where only this work-item has been.
-INLINE void settle(global uchar *scratch, Attention op, Work work, uint query, uint four, float4 sum, bool first_tile) {
+ROUTINE void settle(global uchar *scratch, Attention op, Work work, uint query, uint four, float4 sum,
+                    bool first_tile) {
     Quad held = QUAD(query / 4);
     uint row = query_row(work, op, query), head = query_head(work, op, query);
     global float4 *kept = IN_PARTS ? part_at(scratch, op, row, head, work.part) : out_at(scratch, op, row, head);

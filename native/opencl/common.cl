@@ -4,6 +4,12 @@
 #pragma OPENCL FP_CONTRACT OFF
 
 #define INLINE static inline __attribute__((always_inline))
+// PoCL copies the code between barriers many times over, and builds far sooner with these left out of it.
+#ifdef ON_CPU
+#define ROUTINE static __attribute__((noinline))
+#else
+#define ROUTINE INLINE
+#endif
 #define EACH(i, count) _Pragma("unroll") for (uint i = 0; i < (count); i++)
 #define TASKS(count) for (uint task = get_local_id(0); task < (count); task += GROUP_SIZE)
 #define GROUP_KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
@@ -131,9 +137,9 @@ typedef struct {
 } Source;
 
 INLINE float times_sigmoid(float x, float gate) { return x / (1.0f + exp(-gate)); }
-INLINE float4 times_sigmoids(float4 x, float4 gates) { return x / (1.0f + exp(-gates)); }
+ROUTINE float4 times_sigmoids(float4 x, float4 gates) { return x / (1.0f + exp(-gates)); }
 
-INLINE float activated(float gate, uint activation) {
+ROUTINE float activated(float gate, uint activation) {
     if (activation == ACTIVATION_IDENTITY) return gate;
     // (1 + tanh(x)) / 2 is sigmoid(2x).
     float steep = activation == ACTIVATION_SILU ? gate : gate * fma(gate * gate, 0.07135481627f, 1.595769122f);
@@ -156,14 +162,14 @@ INLINE float4 value_quarter(global uchar *scratch, Source source, uint row, uint
     return load_quarter(source, ROW(source.value, source.value_stride, row), column);
 }
 
-INLINE float4 gate_quarter(global uchar *scratch, Source source, uint row, uint column) {
+ROUTINE float4 gate_quarter(global uchar *scratch, Source source, uint row, uint column) {
     float4 gate = load_quarter(source, ROW(source.gate, source.gate_stride, row), column);
     return (float4)(activated(gate.x, source.activation), activated(gate.y, source.activation),
                     activated(gate.z, source.activation), activated(gate.w, source.activation));
 }
 
 // Before the norm.
-INLINE float source_at(global uchar *scratch, Source source, uint row, uint column) {
+ROUTINE float source_at(global uchar *scratch, Source source, uint row, uint column) {
     float x = ROW(source.value, source.value_stride, row)[column];
     if (source.gate == ABSENT) return x;
     return x * activated(ROW(source.gate, source.gate_stride, row)[column], source.activation);

@@ -36,7 +36,7 @@ INLINE global float *kept_input(Cursor *state, Convolution op, uint age, uint co
 }
 
 // Those that come before the run's token `first`.
-INLINE Taps inputs_before(Cursor arena, global uchar *scratch, Convolution op, Run run, uint first, uint column) {
+ROUTINE Taps inputs_before(Cursor arena, global uchar *scratch, Convolution op, Run run, uint first, uint column) {
     Cursor state = under(arena, run.state_table);
     Taps inputs;
     EACH(age, MOST_TAPS) inputs.of[age] = 0.0f;
@@ -48,7 +48,7 @@ INLINE Taps inputs_before(Cursor arena, global uchar *scratch, Convolution op, R
     return inputs;
 }
 
-INLINE Taps weights_of(Cursor cursor, Convolution op, uint column) {
+ROUTINE Taps weights_of(Cursor cursor, Convolution op, uint column) {
     Taps weights;
     EACH(age, MOST_TAPS)
         weights.of[age] = age < op.taps ? vector_element(&cursor, op.weights, (column + 1) * op.taps - 1 - age) : 0.0f;
@@ -56,7 +56,8 @@ INLINE Taps weights_of(Cursor cursor, Convolution op, uint column) {
 }
 
 // Takes in a row. A weight of zero would not hide an older NaN.
-INLINE float convolved(global uchar *scratch, Convolution op, const Taps *weights, Taps *inputs, uint row, uint column) {
+ROUTINE float convolved(global uchar *scratch, Convolution op, const Taps *weights, Taps *inputs, uint row,
+                        uint column) {
     push(inputs, source_at(scratch, op.source, row, column));
     float sum = 0.0f;
     EACH(age, MOST_TAPS) sum = age < op.taps ? fma(weights->of[age], inputs->of[age], sum) : sum;
@@ -64,7 +65,7 @@ INLINE float convolved(global uchar *scratch, Convolution op, const Taps *weight
 }
 
 // Nothing that runs at the same time may still need this column of the old state.
-INLINE void keep_inputs(Cursor arena, global uchar *scratch, Convolution op, Run run, uint column) {
+ROUTINE void keep_inputs(Cursor arena, global uchar *scratch, Convolution op, Run run, uint column) {
     Taps inputs = inputs_before(arena, scratch, op, run, run.tokens, column);
     Cursor state = under(arena, run.next_state_table);
     EACH(age, MOST_TAPS - 1) if (age + 1 < op.taps) *kept_input(&state, op, age, column) = inputs.of[age];

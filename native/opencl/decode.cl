@@ -15,21 +15,21 @@ typedef struct {
     uint per_output;
 } Jobs;
 
-INLINE Projection job_at(uint job, Jobs jobs, Projection a, Projection b, Projection c, uint *row) {
+ROUTINE Projection job_at(uint job, Jobs jobs, Projection a, Projection b, Projection c, uint *row) {
     Projection p = projection_at(jobs.gated ? job % 2 : (job >= b.first_job) + (job >= c.first_job), a, b, c);
     *row = (jobs.gated ? job / 2 : job - p.first_job) * TILE_ROWS + get_local_id(0) % TILE_ROWS;
     return p;
 }
 
-INLINE Row job_row(const Reader *reader, uint job, Jobs jobs, Projection a, Projection b, Projection c) {
+ROUTINE Row job_row(const Reader *reader, uint job, Jobs jobs, Projection a, Projection b, Projection c) {
     uint row;
     ulong matrix = job_at(job, jobs, a, b, c, &row).matrix;
     return row_of(reader, matrix, row);
 }
 
 // Unpacks a strip once for all the tokens. `strip` counts from the start of the chunk.
-INLINE void multiply_strip(const Strip *packed, uint strip, local const Staged *staged, uint tokens,
-                           local float *lanes) {
+ROUTINE void multiply_strip(const Strip *packed, uint strip, local const Staged *staged, uint tokens,
+                            local float *lanes) {
     Weights w[STRIP_GROUPS];
     EACH(g, STRIP_GROUPS) unpack(packed, strip, g, &w[g]);
 #pragma unroll 1
@@ -47,7 +47,7 @@ INLINE void multiply_strip(const Strip *packed, uint strip, local const Staged *
     }
 }
 
-INLINE float sum_of_lanes(local const float *lanes, uint strips) {
+ROUTINE float sum_of_lanes(local const float *lanes, uint strips) {
     float4 sum = 0.0f;
 #define LANE(i) (i < strips ? lanes[(i) * TILE_ROWS] : 0.0f)
 #pragma unroll

@@ -35,7 +35,7 @@ INLINE global float *qkv_row(global uchar *scratch, DeltaNet op, uint row) {
 
 INLINE uint value_column(DeltaNet op, uint head) { return (2 * op.key_heads + head) * op.size; }
 
-INLINE float2 gates_of(Cursor cursor, global uchar *scratch, DeltaNet op, uint row, uint head) {
+ROUTINE float2 gates_of(Cursor cursor, global uchar *scratch, DeltaNet op, uint row, uint head) {
     float alpha = ROW(op.alpha, op.heads, row)[head] + vector_element(&cursor, op.alpha_bias, head);
     float softplus = alpha > 20.0f ? alpha : log1p(exp(alpha));
     return (float2)(exp(vector_element(&cursor, op.rates, head) * softplus),
@@ -128,7 +128,7 @@ GROUP_KERNEL void delta_rule(ARENA_PARAMETERS, global uchar *scratch, ulong weig
 }
 
 // The head whose output lies at this column.
-INLINE uint head_at(DeltaNet op, uint column) {
+ROUTINE uint head_at(DeltaNet op, uint column) {
     uint place = column / op.size, sharing = op.heads / op.key_heads;
     return op.grouped ? place / sharing + place % sharing * op.key_heads : place;
 }
@@ -144,7 +144,8 @@ GROUP_KERNEL void finish_heads(ARENA_PARAMETERS, global uchar *scratch, ulong we
     if (!finishes && row < STEP->generated_runs && kept_column < convolution.source.columns)
         keep_inputs(cursor, scratch, convolution, run_at(scratch, row), kept_column);
 
-    uint first = finishes ? get_group_id(0) * rotation.segment : width, fours = min(width - first, rotation.segment) / 4;
+    uint first = finishes ? get_group_id(0) * rotation.segment : width;
+    uint fours = min(width - first, rotation.segment) / 4;
     local float *squares = (local float *)(segment + rotation.segment / 4);
     TASKS(fours) {
         uint column = first + 4 * task;

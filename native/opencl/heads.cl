@@ -22,7 +22,7 @@ typedef struct {
     uint pairs, interleaved;
 } Head;
 
-INLINE Head head_at(global const float *values, global const Token *token, Attention op, Norm norm, uint pairs) {
+ROUTINE Head head_at(global const float *values, global const Token *token, Attention op, Norm norm, uint pairs) {
     Head head = {values, (global const float2 *)(token + 1) + op.first_pair, norm.weight, 1.0f, pairs, op.interleaved};
     if (norm.eps >= 0.0f) {
         float4 squares = 0.0f;
@@ -50,13 +50,13 @@ INLINE float rotated(Cursor *weights, Head head, uint i) {
     return x * turn.x + normed(weights, head, second ? first : i + apart) * (second ? turn.y : -turn.y);
 }
 
-INLINE float4 four_of(Cursor *weights, Head head, uint i) {
+ROUTINE float4 four_of(Cursor *weights, Head head, uint i) {
     return (float4)(rotated(weights, head, i), rotated(weights, head, i + 1), rotated(weights, head, i + 2),
                     rotated(weights, head, i + 3));
 }
 
 // A token has head_size / 2 tasks for each KV head: its key's, then its value's.
-INLINE void store_task(Cursor weights, global uchar *scratch, Attention op, uint row, uint kv_head, uint task) {
+ROUTINE void store_task(Cursor weights, global uchar *scratch, Attention op, uint row, uint kv_head, uint task) {
     uint size = op.kv.head_size, side = 4 * task < size ? KEYS : VALUES, dimension = 4 * task - side * size;
     global const Token *token = TOKEN(row);
     global const float *values = ROW(side == KEYS ? op.k : op.v, op.kv.heads * size, row) + kv_head * size;

@@ -43,7 +43,7 @@ INLINE int4 sees(Layer layer, uint4 positions, uint other) { return positions - 
 // A dimension of a position. Those of the block's later positions can be reached from it.
 typedef struct { global uchar *element; global half *scale; } Line;
 
-INLINE Line line_at(Cache *cache, Layer layer, uint side, uint kv_head, uint position, uint dimension) {
+ROUTINE Line line_at(Cache *cache, Layer layer, uint side, uint kv_head, uint position, uint dimension) {
     ulong block = (position - cache->start) / KV_BLOCK_TOKENS * layer.block_stride;
     uint slot = position % KV_BLOCK_TOKENS, head = side * layer.heads + kv_head;
     uint slice = head * (layer.head_size / 16) + dimension / 16;
@@ -67,7 +67,7 @@ INLINE float4 load_four(Line line, uint later) {
     return from_codes(((global const int *)line.element)[4 * later]) * line_scale(line, later);
 }
 
-INLINE void load_slice(Line line, uint later, float4 x[4]) {
+ROUTINE void load_slice(Line line, uint later, float4 x[4]) {
     int4 codes = ((global const int4 *)line.element)[later];
     x[0] = from_codes(codes.x), x[1] = from_codes(codes.y), x[2] = from_codes(codes.z), x[3] = from_codes(codes.w);
     EACH(i, 4) x[i] *= line_scale(line, later);
@@ -92,7 +92,7 @@ INLINE float4 load_four(Line line, uint later) {
     return from_4_halves(((global const uint2 *)line.element)[4 * later]);
 }
 
-INLINE void load_slice(Line line, uint later, float4 x[4]) {
+ROUTINE void load_slice(Line line, uint later, float4 x[4]) {
     EACH(i, 2) {
         uint4 halves = ((global const uint4 *)line.element)[2 * later + i];
         x[2 * i] = from_4_halves(halves.lo), x[2 * i + 1] = from_4_halves(halves.hi);

@@ -52,7 +52,7 @@ INLINE Row row_of(const Reader *reader, ulong matrix, uint row) {
 }
 
 // A row's scale and bias.
-INLINE float2 affine_of(Cursor cursor, Projection p, uint row) {
+ROUTINE float2 affine_of(Cursor cursor, Projection p, uint row) {
     return (float2)(p.scale == ABSENT ? 1.0f : vector_element(&cursor, p.scale, 0),
                     p.bias == ABSENT ? 0.0f : vector_element(&cursor, p.bias, row));
 }

@@ -10,8 +10,8 @@ typedef struct {
 } Narrow;
 
 // A lane's part of a row's product with the source, before the norm's factor. The matrix lies in tiles.
-INLINE float narrow_lane(Cursor cursor, global uchar *scratch, Source source, Narrow op, uint row, uint matrix_row,
-                         uint lane) {
+ROUTINE float narrow_lane(Cursor cursor, global uchar *scratch, Source source, Narrow op, uint row, uint matrix_row,
+                          uint lane) {
     bool second = matrix_row >= op.first_rows;
     matrix_row -= second ? op.first_rows : 0;
     uint slot = matrix_row % TILE_ROWS;
@@ -42,11 +42,13 @@ GROUP_KERNEL void rotate_rows(ARENA_PARAMETERS, global uchar *scratch, ulong wei
     bool rotates = get_group_id(0) < segments;
     if (!rotates && !narrow.per_output && row >= STEP->generated) return;
 
-    TASKS(SUM_LANES) products[task] = rotates ? 0.0f : narrow_lane(cursor, scratch, source, narrow, row, matrix_row, task);
+    TASKS(SUM_LANES)
+        products[task] = rotates ? 0.0f : narrow_lane(cursor, scratch, source, narrow, row, matrix_row, task);
     float factor = row_factor(scratch, source, row, lanes), product = sum_of_all(products);
     if (!rotates && get_local_id(0) == 0) {
-        if (matrix_row < narrow.first_rows) ROW(narrow.first_out, narrow.first_rows, row)[matrix_row] = product * factor;
-        else ROW(narrow.second_out, narrow.second_rows, row)[matrix_row - narrow.first_rows] = product * factor;
+        product *= factor;
+        if (matrix_row < narrow.first_rows) ROW(narrow.first_out, narrow.first_rows, row)[matrix_row] = product;
+        else ROW(narrow.second_out, narrow.second_rows, row)[matrix_row - narrow.first_rows] = product;
     }
 
     uint fours = rotates ? min(source.columns - first, rotation.segment) / 4 : 0;

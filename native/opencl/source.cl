@@ -36,7 +36,7 @@ INLINE uint source_row(Tokens tokens, uint index) { return tokens.first + index;
 #endif
 
 // Returns the sum of its squares before the norm's weights.
-INLINE float source_run(Cursor *cursor, global uchar *scratch, Source source, uint row, uint column, float4 x[4]) {
+ROUTINE float source_run(Cursor *cursor, global uchar *scratch, Source source, uint row, uint column, float4 x[4]) {
     float4 weights[4], squares = 0.0f;
     EACH(i, 4) weights[i] = 1.0f;
     if (source.norm.weight != ABSENT) {
@@ -58,7 +58,7 @@ INLINE float source_run(Cursor *cursor, global uchar *scratch, Source source, ui
 }
 
 // Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits.
-INLINE uint4 quantized(const float4 x[4], float factor) {
+ROUTINE uint4 quantized(const float4 x[4], float factor) {
     uint4 b[4];
     EACH(i, 4) b[i] = as_uint4(x[QUARTER_AT(i)] * factor + 12582912.0f) & 255u;
 #ifndef INTERLEAVED

@@ -138,7 +138,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #define ZERO_CODE 0
 #define STRIP_GROUPS 2
 #define OWN_FETCH
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     EACH(i, 2) s->pieces[i] = PIECE(strip / 4, strip % 4 * 2 + i);
     EACH(i, 3) s->extras[i] = EXTRA(strip / 4, i < 2 ? i : 2 + strip / 2 % 2);
 }
@@ -157,7 +157,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #define HAS_MINIMUM
 #define STRIP_GROUPS 2
 #define OWN_FETCH
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     EACH(i, 2) s->pieces[i] = PIECE(strip / 4, PIECES - 8 + strip % 4 * 2 + i);
     EACH(i, PIECES - 8) s->pieces[2 + i] = PIECE(strip / 4, i);
 }
@@ -198,7 +198,7 @@ INLINE void fetch_group_bytes(Reader *reader, Row row, uint strip, uint piece, S
 // A byte for each group, whose nibbles multiply the scale and the minimum; 2-bit codes; those two halves.
 #define ZERO_CODE 0
 #define HAS_MINIMUM
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     fetch_group_bytes(reader, row, strip, 0, s);
     s->pieces[0] = PIECE(strip / 4, 1 + strip % 4);
     EACH(i, 2) s->extras[i] = EXTRA(strip / 4, i);
@@ -214,7 +214,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 // 32 bytes of third bits; 2-bit codes; a 6-bit multiple for each group, as 8 bytes of nibbles and 4 of top bit
 // pairs; the half scale.
 #define ZERO_CODE 4
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     s->pieces[0] = PIECE(strip / 4, ODD);
     s->pieces[1] = PIECE(strip / 4, 2 + strip % 4);
     EACH(i, EXTRAS) s->extras[i] = EXTRA(strip / 4, i);
@@ -230,7 +230,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #else
 // 128 bytes of low nibbles; 64 of upper bit pairs; a signed byte for each group, which multiplies the half scale.
 #define ZERO_CODE 32
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     EACH(i, 2) s->pieces[i] = PIECE(strip / 4, 4 * SIDE + ODD + 2 * i);
     s->pieces[2] = PIECE(strip / 4, 8 + strip % 4);
     fetch_group_bytes(reader, row, strip, 12, s);
@@ -250,7 +250,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #define STRIP_GROUPS 2
 #ifdef TYPE_TQ2_0
 #define OWN_FETCH
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     EACH(i, 2) s->pieces[i] = PIECE(strip / 2, strip % 2 * 2 + i);
     s->extras[0] = EXTRA(strip / 2, 0);
 }
@@ -337,7 +337,7 @@ INLINE void unpack(const Strip *s, uint strip, uint group, Weights *w) {
 #ifndef OWN_FETCH
 // Whole blocks. One that the row lacks meets activations of zero, so the last block can stand in for it.
 #define STRIP_BLOCKS (STRIP_COLUMNS / BLOCK_COLUMNS)
-INLINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
+ROUTINE void fetch(Reader *reader, Row row, uint strip, Strip *s) {
     EACH(b, STRIP_BLOCKS) {
         uint block = b ? min(strip * STRIP_BLOCKS + b, reader->blocks - 1) : strip * STRIP_BLOCKS;
         EACH(i, PIECES) s->pieces[b * PIECES + i] = PIECE(block, i);

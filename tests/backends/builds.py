@@ -4,7 +4,8 @@ import pytest
 
 from nexamux.backends.opencl.kernels import Kernels, is_gpu
 
-OPTIMIZED_TYPES = {"TYPE_TQ2_0", "TYPE_Q2_0", "TYPE_Q8_0", "TYPE_F16", "TYPE_F32"}
+OPTIMIZED_TYPES = {"TYPE_TQ2_0", "TYPE_Q2_0", "TYPE_Q8_0", "TYPE_F16", "TYPE_BF16", "TYPE_F32"}
+UNOPTIMIZED = "-cl-opt-disable -Dalways_inline=noinline"
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +16,10 @@ def quick_builds(monkeypatch):
 
     def quickly(kernels, recipe, size):
         types = {name for name, _ in recipe.definitions if name.startswith("TYPE_")}
+        rare_size = size == 16 or (size > 64 and recipe.definitions)
         with monkeypatch.context() as patched:
-            if (size == 16 or types - OPTIMIZED_TYPES) and not is_gpu(kernels._queue.device):
-                patched.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
+            if (rare_size or types - OPTIMIZED_TYPES) and not is_gpu(kernels._queue.device):
+                patched.setenv("PYOPENCL_BUILD_OPTIONS", UNOPTIMIZED)
             return build(kernels, recipe, size)
 
     monkeypatch.setattr(Kernels, "_build", quickly)

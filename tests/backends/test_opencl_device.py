@@ -18,6 +18,7 @@ from nexamux.memory.fit import smallest_budget
 from nexamux.sizes import MIB
 from nexamux.weights.tensor import TensorType
 from tests import reference
+from tests.backends.builds import UNOPTIMIZED
 from tests.backends.programs import Part, loaded
 from tests.model_files import ARCHITECTURES, write_tiny_model
 from tests.running import device_logits
@@ -186,6 +187,6 @@ def test_a_device_with_small_work_groups(tmp_path):
         "numpy.save(sys.argv[2], logits)"
     )
     environment = {**os.environ, "POCL_MAX_WORK_GROUP_SIZE": "24", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["PYOPENCL_BUILD_OPTIONS"] = "-cl-opt-disable"  # as `quick_builds` has it for this size
+    environment["PYOPENCL_BUILD_OPTIONS"] = UNOPTIMIZED  # as `quick_builds` has it for this size
     subprocess.run([sys.executable, "-c", script, path, saved], env=environment, check=True)
     assert reference.mean_kl(reference.logits(path, TOKENS), np.load(saved)) < 0.002

@@ -122,10 +122,11 @@ class Kernels:
         self.group_size = size = 1 << (most_items.bit_length() - 1)
         self.local_bytes: int = device.local_mem_size - _DRIVER_LOCAL_BYTES
         # A CPU runs a work-group's items one after another, the idle ones included.
-        wide = min(size, 64) if device.type & cl.device_type.CPU else size
+        on_cpu = bool(device.type & cl.device_type.CPU)
+        wide = min(size, 64) if on_cpu else size
         self.sizes = Sizes(wide, 4 * device.max_compute_units, wide, min(wide, 128), min(wide, 128))
         self.recurrent_size = min(wide, 128)
-        self._options = ["-w"]
+        self._options = ["-w", *["-DON_CPU"] * on_cpu]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             # So that activations round to the same int8 as on the CPU.
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
