@@ -25,7 +25,7 @@ class Arena:
         self._stack: Pages = np.empty(budget.pages, np.uint32)
         self._stacked = 0
         self._taken: dict[int, Pages] = {}  # by identity, so that `trim` can correct them
-        self._stamp = 0
+        self.stamp = 0  # changes with the buffers, and so whenever pages have moved
 
     def take(self, count: int) -> Pages:
         if count > self.free_pages:
@@ -61,14 +61,14 @@ class Arena:
 
     def bind(self, kernels: Iterable[cl.Kernel], stamp: int) -> int:
         """Sets ARENA_PARAMETERS, unless the buffers are as they were when this returned `stamp`."""
-        if stamp != self._stamp:
+        if stamp != self.stamp:
             buffers = [self.buffers.get(index) for index in range(ARENA_BUFFERS)]
             page_shift = np.uint32(self._budget.page_shift)
             for kernel in kernels:
                 for index, buffer in enumerate(buffers):
                     kernel.set_arg(index, buffer)
                 kernel.set_arg(ARENA_BUFFERS, page_shift)
-        return self._stamp
+        return self.stamp
 
     def regrow(self) -> int:
         """Takes what has come free, and returns how much of the budget can now be used."""
@@ -121,7 +121,7 @@ class Arena:
                     cl.enqueue_copy(self._driver.queue, buffer, self.buffers[index]).wait()
                     self.buffers[index].release()
                 self.buffers[index] = buffer
-                self._stamp += 1
+                self.stamp += 1
                 self._push((np.arange(kept, count) * ARENA_BUFFERS + index).astype(np.uint32))
                 return True
             count = count * 3 // 4
@@ -139,7 +139,7 @@ class Arena:
             pages[moving] = targets[np.searchsorted(sources, pages[moving])]
         self._stacked = 0
         self._push(free[len(movers) :])
-        self._stamp += 1
+        self.stamp += 1
         self.buffers.pop(index).release()
 
     def _copy(self, index: int, sources: Pages, targets: Pages) -> None:

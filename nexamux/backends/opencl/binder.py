@@ -70,6 +70,7 @@ class Launch(NamedTuple):
     kernel: cl.Kernel
     group_size: int
     grid: Grid
+    of_experts: bool = False  # it reads their weights, or serves only those that do
 
 
 def set_arguments(kernel: cl.Kernel, first: int, *arguments: bytes | cl.Buffer | cl.LocalMemory) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Self
 
-from nexamux.sizes import MIB, divide_up
+from nexamux.sizes import MIB, divide_up, round_up
 
 ARENA_BUFFERS = 8
 UPLOAD_SLOTS = 2  # the fewest staging buffers, and the fewest landing buffers
@@ -70,6 +70,10 @@ class Budget:
     def charge(self, nbytes: int) -> int:
         """Never less than the pages that hold `nbytes`."""
         return nbytes + self.slack_bytes
+
+    def expert_charge(self, nbytes: int) -> int:
+        """Tighter, since there are thousands, but never less in a larger budget either."""
+        return min(self.charge(nbytes), round_up(nbytes, _LARGEST_PAGE_BYTES))
 
 
 def largest_budget(wanted_bytes: int, buffer_bytes: int) -> int:

@@ -12,10 +12,10 @@ from nexamux.backends.opencl.arena import Arena
 from nexamux.backends.opencl.budget import ARENA_BUFFERS, Budget, largest_budget
 from nexamux.backends.opencl.discovery import Found
 from nexamux.backends.opencl.driver import Driver, Pinned, abandon
+from nexamux.backends.opencl.expert_runner import ExpertRunner
 from nexamux.backends.opencl.failures import device_errors
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.plan import Plan
-from nexamux.backends.opencl.runner import OpenCLRunner
 from nexamux.backends.opencl.shared import Shared
 from nexamux.backends.opencl.slots import Slots
 from nexamux.backends.opencl.tuning import tune
@@ -71,7 +71,7 @@ class OpenCLDevice:
             raise DeviceError(f"A budget of {format_bytes(self.budget_bytes)} is too small for this model.")
         with device_errors("set up a model"):
             shared = self._share()
-            runner = OpenCLRunner(shared, plan, file)
+            runner = ExpertRunner(shared, plan, file)
         shared.runners.add(runner)
         return runner
 

@@ -17,6 +17,10 @@ STATE_LANES = 8  # work-items for each row of a DeltaNet's state
 CONVOLVED_TOKENS = 8  # for a work-item of `convolve`; at least a convolution's taps
 SEGMENT_COLUMNS = 1024  # that a work-group rotates, unless a block is larger
 PLACE_BITS = 12  # a segment of logits has 2 ** PLACE_BITS
+MOST_TOKENS = 512  # of a step, unless it is an encoder's
+MOST_OUTPUTS = 64
+MOST_EXPERTS = 512  # of a layer
+MOST_USED = 16  # of those, by a token
 
 SUMMARY_BYTES = 8  # Summary, in source.cl
 
@@ -34,6 +38,10 @@ CONSTANTS = {
     "STATE_LANES": STATE_LANES,
     "CONVOLVED_TOKENS": CONVOLVED_TOKENS,
     "PLACE_BITS": PLACE_BITS,
+    "MOST_TOKENS": MOST_TOKENS,
+    "MOST_OUTPUTS": MOST_OUTPUTS,
+    "MOST_EXPERTS": MOST_EXPERTS,
+    "MOST_USED": MOST_USED,
 }
 
 

@@ -41,7 +41,7 @@ class Holdings:
         if unit in self._resident:
             return
         shared, parcels = self._shared, self._parcels_of(unit)
-        page_count = self._plan.budget.pages_for(self._plan.units[unit].nbytes)
+        page_count = self._plan.page_count(unit)
         with device_errors("load weights"), shared.arena.filling(page_count) as pages:
             if self.is_staged(unit):
                 uploads.upload_staged(shared.slots, parcels, self._staged[unit].result(), pages)
@@ -115,7 +115,7 @@ class Holdings:
 
     def _parcels_of(self, unit: int) -> list[Parcel]:
         if unit not in self._parcels:
-            self._parcels[unit] = parcels_of(self._plan.units[unit], self._plan.budget)
+            self._parcels[unit] = parcels_of(self._plan.layout(unit), self._plan.budget)
         return self._parcels[unit]
 
     def _kv_handle(self, pages: Pages, nbytes: int) -> int:

@@ -14,7 +14,7 @@ import pyopencl as cl
 from nexamux.backends.activations import SPAN
 from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns, narrow_projections
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.ops import Activation, Attention, Convolution, DeltaNet, Linear, Rotate
+from nexamux.backends.ops import Activation, Attention, Convolution, DeltaNet, Experts, Linear, Rotate
 from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, KVType, Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
 SHARED = Recipe("the kernels", ("common", "place", "sums", "norms", "candidates"))
 ROTATE = Recipe("the kernels for rotations", ("common", "sums", "hadamard", "rotate"))
 RECURRENT = Recipe("the kernels for recurrent layers", ("common", "hadamard", "convolve", "delta"))
+ROUTING = Recipe("the kernels that choose experts", ("common", "pairs", "routing"))
 
 
 @cache
@@ -54,6 +55,13 @@ def linear_recipe(kind: TensorType, dot_path: str) -> Recipe:
     }
     files = ("common", "dot", "unpack", "source", "product", "decode", "prefill", "linear")
     return Recipe(f"the kernels for {kind.name} weights", files, tuple(definitions.items()))
+
+
+@cache
+def experts_recipe(kind: TensorType, dot_path: str) -> Recipe:
+    _, files, definitions = linear_recipe(kind, dot_path)
+    files = (*files[:-1], "pairs", "experts")
+    return Recipe(f"the kernels for {kind.name} experts", files, (*definitions, ("EXPERTS", 1)))
 
 
 @cache
@@ -140,6 +148,10 @@ class Kernels:
         for kind in {p.matrix.type for op in ops if isinstance(op, Linear) for p in op.projections}:
             for size in (sizes.decode, sizes.prefill):
                 self._program(linear_recipe(kind, self.dot_path), size)
+        for kind in {m.type for op in ops if isinstance(op, Experts) for m in op.matrices(0)}:
+            self._program(ROUTING, self.group_size)
+            for size in (sizes.decode, sizes.prefill):
+                self._program(experts_recipe(kind, self.dot_path), size)
         if any(isinstance(op, Attention) for op in ops):
             for generated, size in ((True, sizes.attend_generated), (False, sizes.attend_prompt)):
                 self._program(attention_recipe(program.kv_type, generated), size)
@@ -157,6 +169,9 @@ class Kernels:
 
     def linear(self, kind: TensorType, name: str, size: int) -> cl.Kernel:
         return self.of(linear_recipe(kind, self.dot_path), name, size)
+
+    def experts(self, kind: TensorType, name: str, size: int) -> cl.Kernel:
+        return self.of(experts_recipe(kind, self.dot_path), name, size)
 
     def attention(self, kv_type: KVType, generated: bool, name: str, size: int) -> cl.Kernel:
         return self.of(attention_recipe(kv_type, generated), name, size)

@@ -19,18 +19,20 @@ from nexamux.backends.opencl.geometry import (
     input_bytes,
     narrow_projections,
 )
+from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.row_launches import narrow_launches
 from nexamux.backends.opencl.scratch import carry_of
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
 from nexamux.backends.ops import Activation, Linear, Op, Projection, Source
 from nexamux.backends.program import Program
 from nexamux.sizes import divide_up, round_up
-from nexamux.weights.tensor import TensorType
+from nexamux.weights.tensor import Tensor, TensorType
 
 _INPUT = struct.Struct("<3Q2I")
 _PROJECTION = struct.Struct("<5Q4I")
 _JOBS = struct.Struct("<6I")
 
+_PARTIAL_BYTES = 4 * LANES * TILE_ROWS  # of a token
 _PROJECTIONS_A_LAUNCH = 3
 _NO_PROJECTION = _PROJECTION.pack(0, 0, 0, 0, 0, 0, 0, 2**32 - 1, 0)
 
@@ -77,45 +79,61 @@ def _decode(
 ) -> Iterator[Launch]:
     """One for batches, and one for a lone token, whose small local memory lets more work-groups run."""
     kernels, per_output = binder.kernels, source.value.per_output
-    size, chunk = kernels.sizes.decode, chunk_columns(kind)
-    packed, tiles = _pack(binder, projections, TILE_ROWS)
-    staged_bytes = input_bytes(kind, chunk) + (SUMMARY_BYTES + 4) * blocks_of(kind).groups(chunk)
-    partial_bytes = 4 * LANES * TILE_ROWS
-    most = min(MOST_BATCH, size // TILE_ROWS, kernels.local_bytes // (staged_bytes + partial_bytes))
+    size = kernels.sizes.decode
+    packed, tiles = pack_projections(binder, projections, TILE_ROWS)
 
     def launch(batch: int, most_groups: int, alone: bool) -> Launch:
-        each = round_up(divide_up(tiles, most_groups), 2 if gate else 1)
+        groups, arguments = decode_arguments(kernels, kind, tiles, most_groups, gate, batch, per_output)
 
         def grid(counts: Counts) -> tuple[int, int]:
             tokens = counts.outputs if per_output else counts.generated
-            return divide_up(tiles, each), divide_up(tokens, batch) if (tokens == 1) == alone else 0
+            return groups, divide_up(tokens, batch) if (tokens == 1) == alone else 0
 
-        return binder.bind(
-            kernels.linear(kind, "decode", size),
-            size,
-            grid,
-            binder.source(source),
-            *packed,
-            _JOBS.pack(tiles, each, gate is not None, gate.value if gate else 0, batch, per_output),
-            cl.LocalMemory(batch * staged_bytes),
-            cl.LocalMemory(max(batch * partial_bytes, 3 * 4 * size)),
-        )
+        kernel = kernels.linear(kind, "decode", size)
+        return binder.bind(kernel, size, grid, binder.source(source), *packed, *arguments)
 
     yield launch(1, kernels.sizes.decode_groups, alone=True)
-    yield launch(most, divide_up(kernels.sizes.decode_groups, 2), alone=False)
+    yield launch(most_batch(kernels, kind), divide_up(kernels.sizes.decode_groups, 2), alone=False)
+
+
+def most_batch(kernels: Kernels, kind: TensorType, other_local_bytes: int = 0) -> int:
+    held = (kernels.local_bytes - other_local_bytes) // (_staged_bytes(kind) + _PARTIAL_BYTES)
+    return min(MOST_BATCH, kernels.sizes.decode // TILE_ROWS, held)
+
+
+def decode_arguments(
+    kernels: Kernels,
+    kind: TensorType,
+    tiles: int,
+    most_groups: int,
+    gate: Activation | None,
+    batch: int,
+    per_output: bool,
+) -> tuple[int, list[bytes | cl.LocalMemory]]:
+    """How many work-groups share the tiles, and the arguments from Jobs on."""
+    each = round_up(divide_up(tiles, most_groups), 2 if gate else 1)
+    return divide_up(tiles, each), [
+        _JOBS.pack(tiles, each, gate is not None, gate.value if gate else 0, batch, per_output),
+        cl.LocalMemory(batch * _staged_bytes(kind)),
+        cl.LocalMemory(max(batch * _PARTIAL_BYTES, 3 * 4 * kernels.sizes.decode)),
+    ]
+
+
+def _staged_bytes(kind: TensorType) -> int:
+    chunk = chunk_columns(kind)
+    return input_bytes(kind, chunk) + (SUMMARY_BYTES + 4) * blocks_of(kind).groups(chunk)
 
 
 def _prefill(
     binder: Binder, kind: TensorType, source: Source, sets: list[list[Projection]]
 ) -> Iterator[Launch]:
-    kernels, layout, columns = binder.kernels, binder.plan.scratch, source.value.width
-    size, groups = kernels.sizes.prefill, blocks_of(kind).groups(round_up(columns, SPAN))
-    prepared = _INPUT.pack(layout.input_words, layout.input_summaries, layout.input_factors, columns, groups)
+    kernels, layout, size = binder.kernels, binder.plan.scratch, binder.kernels.sizes.prefill
+    prepared = pack_input(sets[0][0].matrix, layout.input_words, layout.input_summaries, layout.input_factors)
     prepare = kernels.linear(kind, "prepare", size)
     yield binder.bind(prepare, size, lambda counts: (1, counts.prompt), binder.source(source), prepared)
 
     def multiply(projections: list[Projection]) -> Launch:
-        packed, panels = _pack(binder, projections, PANEL_ROWS)
+        packed, panels = pack_projections(binder, projections, PANEL_ROWS)
         tokens = size // TILE_ROWS * ITEM_TOKENS
         kernel = kernels.linear(kind, "prefill", size)
         return binder.bind(kernel, size, lambda c: (panels, divide_up(c.prompt, tokens)), prepared, *packed)
@@ -123,7 +141,13 @@ def _prefill(
     yield from map(multiply, sets)
 
 
-def _pack(binder: Binder, projections: list[Projection], job_rows: int) -> tuple[list[bytes], int]:
+def pack_input(matrix: Tensor, *offsets: int) -> bytes:
+    return _INPUT.pack(
+        *offsets, matrix.columns, blocks_of(matrix.type).groups(round_up(matrix.columns, SPAN))
+    )
+
+
+def pack_projections(binder: Binder, projections: list[Projection], job_rows: int) -> tuple[list[bytes], int]:
     """A launch's three projections, and how many jobs they make."""
     *first_jobs, jobs = accumulate((divide_up(p.matrix.rows, job_rows) for p in projections), initial=0)
     packed = [_NO_PROJECTION] * _PROJECTIONS_A_LAUNCH

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from nexamux.backends.device import Costs
 from nexamux.backends.opencl.budget import Budget
+from nexamux.backends.opencl.expert_layout import ExpertSpace
 from nexamux.backends.opencl.parcels import rows_that_fit
 from nexamux.backends.opencl.scratch import ScratchLayout
 from nexamux.backends.opencl.tiles import UnitLayout
@@ -20,11 +21,14 @@ class Plan:
         self.units = [UnitLayout(unit) for unit in program.units]
         # Unit u has the pages from first_pages[u] to first_pages[u + 1] of the weights' address space.
         self.first_pages = [0, *accumulate(budget.pages_for(unit.nbytes) for unit in self.units)]
-        self.scratch = ScratchLayout(program, budget, self.first_pages[-1])
+        self.experts = ExpertSpace(program, budget, self.first_pages[-1])
+        self.scratch = ScratchLayout(program, budget, self.experts.first_pages[-1])
         self.block_bytes = [program.block_bytes(store) for store in Store]
 
         self.runnable = self.scratch.step_tokens > 0 and all(
-            rows_that_fit(tiled, budget) > 0 for unit in self.units for tiled in unit.tensors.values()
+            rows_that_fit(tiled, budget) > 0
+            for unit in (*self.units, *self.experts.layouts.values())
+            for tiled in unit.tensors.values()
         )
         kv, window, state = (budget.charge(nbytes) if nbytes else 0 for nbytes in self.block_bytes)
         self.costs = Costs(
@@ -35,6 +39,7 @@ class Plan:
             step_outputs=max(self.scratch.step_outputs, 1),
             window_block_bytes=window,
             state_bytes=state,
+            expert_bytes=self.experts.charges,
         )
 
     def block_pages(self, store: Store) -> int:
@@ -52,5 +57,15 @@ class Plan:
                 places[cache] = start, end + program.offsets[cache] - start
         return places
 
+    def page_count(self, unit: int) -> int:
+        if unit < len(self.units):
+            return self.first_pages[unit + 1] - self.first_pages[unit]
+        return self.experts.page_count(unit)
+
+    def layout(self, unit: int) -> UnitLayout:
+        """Of any unit, an expert included."""
+        return self.units[unit] if unit < len(self.units) else self.experts.layout(unit)
+
     def address(self, unit: int, tensor: Tensor) -> int:
-        return self.first_pages[unit] * self.budget.page_bytes + self.units[unit].tensors[tensor].offset
+        page = self.first_pages[unit] if unit < len(self.units) else self.experts.first_page(unit)
+        return page * self.budget.page_bytes + self.layout(unit).tensors[tensor].offset

@@ -18,7 +18,7 @@ from nexamux.backends.opencl.shared import Shared
 from nexamux.errors import DeviceError
 from nexamux.weights.file import ModelFile
 
-_Call = tuple[cl.Kernel, tuple[int, int], tuple[int, int]]  # with its global and local size
+Call = tuple[cl.Kernel, tuple[int, int], tuple[int, int]]  # with its global and local size
 
 
 class OpenCLRunner(Holdings):
@@ -29,7 +29,7 @@ class OpenCLRunner(Holdings):
         self._launches: dict[int, list[Launch]] = {}  # bound at a unit's first run, while others upload
         self._arena_stamp = -1
         self._counts = Counts()
-        self._calls: dict[int, list[_Call]] = {}  # each unit's, for as long as steps have the same counts
+        self._calls: dict[int, list[Call]] = {}  # each unit's, for as long as steps have the same counts
         self._wanted = 0  # candidates
         self._writes: list[cl.Event] = []  # kept, since dropping a host copy's event waits for it
 
@@ -57,23 +57,12 @@ class OpenCLRunner(Holdings):
     def run(self, first_unit: int, stop_unit: int) -> None:
         queue, enqueue = self._shared.queue, cl.enqueue_nd_range_kernel
         with device_errors("run a step"):
-            kernels = (launch.kernel for launches in self._launches.values() for launch in launches)
-            self._arena_stamp = self._shared.arena.bind(kernels, self._arena_stamp)
-            self._update_table(first_unit, stop_unit)
+            self._make_ready(first_unit, stop_unit)
             for unit in range(first_unit, stop_unit):
                 for kernel, items, group in self._calls_of(unit):
                     enqueue(queue, kernel, items, group)
                 if unit in (first_unit, stop_unit - 1):  # the device starts while the rest is queued
                     queue.flush()
-
-    def route(self, layer: int) -> NDArray[np.int32]:
-        raise NotImplementedError
-
-    def run_experts(self, layer: int, experts: Sequence[int]) -> None:
-        raise NotImplementedError
-
-    def mix(self, layer: int) -> None:
-        raise NotImplementedError
 
     def finish(self) -> NDArray[np.float32]:
         with device_errors("finish a step"):
@@ -98,15 +87,18 @@ class OpenCLRunner(Holdings):
             self._launches[unit] = launches
         return self._launches[unit]
 
-    def _calls_of(self, unit: int) -> list[_Call]:
+    def _calls_of(self, unit: int) -> list[Call]:
         if unit not in self._calls:
-            grids = ((launch, *launch.grid(self._counts)) for launch in self._launches_of(unit))
-            self._calls[unit] = [
-                (launch.kernel, (groups * launch.group_size, rows), (launch.group_size, 1))
-                for launch, groups, rows in grids
-                if groups and rows
-            ]
+            self._calls[unit] = self._calls_for(self._launches_of(unit))
         return self._calls[unit]
+
+    def _calls_for(self, launches: Sequence[Launch]) -> list[Call]:
+        grids = ((launch, *launch.grid(self._counts)) for launch in launches)
+        return [
+            (launch.kernel, (groups * launch.group_size, rows), (launch.group_size, 1))
+            for launch, groups, rows in grids
+            if groups and rows
+        ]
 
     def _read(self) -> NDArray[np.float32]:
         shared, counts, buffer = self._shared, self._counts, self._plan.program.logits
@@ -121,7 +113,10 @@ class OpenCLRunner(Holdings):
             shared.queue.finish()
         return logits
 
-    def _update_table(self, first_unit: int, stop_unit: int) -> None:
+    def _make_ready(self, first_unit: int, stop_unit: int) -> None:
+        """Brings the kernels' buffers and the page table up to date."""
+        kernels = (launch.kernel for launches in self._launches.values() for launch in launches)
+        self._arena_stamp = self._shared.arena.bind(kernels, self._arena_stamp)
         units = range(first_unit, stop_unit)
         if not self._in_table.issuperset(units):
             table = np.concatenate([self._resident[unit] for unit in units])

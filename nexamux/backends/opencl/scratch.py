@@ -9,14 +9,19 @@ from nexamux.backends.activations import SPAN
 from nexamux.backends.device import Run, Step
 from nexamux.backends.opencl.arena import Pages
 from nexamux.backends.opencl.budget import Budget
-from nexamux.backends.opencl.geometry import SUMMARY_BYTES, chunk_columns, input_bytes, most_parts
+from nexamux.backends.opencl.expert_layout import working_rows
+from nexamux.backends.opencl.geometry import (
+    MOST_OUTPUTS,
+    MOST_TOKENS,
+    SUMMARY_BYTES,
+    chunk_columns,
+    input_bytes,
+    most_parts,
+)
 from nexamux.backends.opencl.tiles import blocks_of
 from nexamux.backends.ops import Attention, Buffer, Linear, Projection, Rotate, Rotation
 from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
 from nexamux.sizes import divide_up, round_up
-
-MOST_TOKENS = 512
-MOST_OUTPUTS = 64
 
 _ALIGNMENT = 128
 _STEP_WORDS = 6  # Step and Token, in common.cl
@@ -44,6 +49,7 @@ class ScratchLayout:
         kv_table_bytes = 4 * budget.pages
 
         row_bytes = {b: 4 * b.width for b in (*program.buffers, *map(carry_of, projections))}
+        row_bytes |= working_rows(program)
         # Attention is over before any logit is written, so its parts can lie under them.
         attentions = [op for op in ops if isinstance(op, Attention)]
         under_logits = program.logits.per_output and all(op.out != program.logits for op in attentions)

@@ -20,7 +20,6 @@ _SMALLEST_SHARE_BYTES = 256 << 10
 def upload_from_file(slots: Slots, file: ModelFile, parcels: Sequence[Parcel], pages: Pages) -> None:
     """One thread copies from the page cache more slowly than the bus carries, so several fill staging.
     They are at work on every buffer but the one that is travelling."""
-    share_bytes = max(slots.budget.slot_bytes // _SHARES_A_PARCEL, _SMALLEST_SHARE_BYTES)
     filling: deque[tuple[Parcel, Pinned, list[Future[None]]]] = deque()
 
     def send_first() -> None:
@@ -34,6 +33,7 @@ def upload_from_file(slots: Slots, file: ModelFile, parcels: Sequence[Parcel], p
         for parcel in parcels:
             if len(filling) == slots.budget.stagings - 1:
                 send_first()
+            share_bytes = max(parcel.nbytes // _SHARES_A_PARCEL, _SMALLEST_SHARE_BYTES)
             staging, shares = slots.take(), parcel.shares(share_bytes)
             reads = [slots.readers.submit(read_rows, file, share, staging.array) for share in shares]
             filling.append((parcel, staging, reads))
