@@ -5,7 +5,6 @@ that no sequence needs, so it pauses no one: windows for a long run, and a secon
 stays as a checkpoint or for guesses that turn out wrong.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -85,28 +84,23 @@ class Extras:
         elif sequence.marks:
             stop, checkpoint = self._next_checkpoint(sequence, stop, 1 - keeps)
             work = _up_to(work, stop)
-        return (
-            replace(work, keeps_state=keeps, checkpoint=checkpoint)
-            if keeps or checkpoint is not None
-            else work
-        )
+        work.keeps_state, work.checkpoint = keeps, checkpoint
+        return work
 
     def _next_checkpoint(self, sequence: "Progress", stop: int, more_states: int) -> tuple[int, Worth | None]:
         """Where a run of a prompt should end, and what its state is then worth."""
         start, last = sequence.position, sequence.checkpointed
         if self._room_for(Store.STATE) < more_states:  # the next step would write over it
             return stop, None
-        forks = (_fork(sequence.tokens, other.tokens, other.first_output) for other in self._waiting)
+        forks = (_fork(sequence.tokens, other, start, stop + self._pass_tokens) for other in self._waiting)
         marks = [*sequence.marks, *(fork for fork in forks if fork >= last + SHORTEST_OPENING)]
         for mark in sorted(mark for mark in marks if start < mark <= stop):
             if mark == stop or mark - last >= self._pass_tokens:
                 return mark, Worth.MAJOR
         if (end := block_start(stop)) <= start or stop == sequence.prompt_tokens:
             return stop, None
-        if any(
-            stop < mark < end + self._pass_tokens for mark in marks
-        ):  # near enough, and for no more passes
-            return end, Worth.MAJOR
+        if any(stop < mark < end + self._pass_tokens for mark in marks):
+            return end, Worth.MAJOR  # near enough, and for no more passes
         spacing = max(_SPARSE_TOKENS, sequence.prompt_tokens // _SPARSE_CHECKPOINTS)
         if last + spacing <= end <= sequence.prompt_tokens - _SPARSE_TOKENS // 2:
             return end, Worth.MINOR
@@ -147,7 +141,10 @@ def _up_to(work: "Work[S]", stop: int) -> "Work[S]":
     return replace(work, count=work.count - dropped, outputs=max(0, work.outputs - dropped))
 
 
-def _fork(tokens: list[int], others: list[int], most: int) -> int:
-    """The tokens in the whole blocks that two sequences both begin with."""
-    ends = range(KV_BLOCK_TOKENS, most + 1, KV_BLOCK_TOKENS)
-    return KV_BLOCK_TOKENS * bisect_left(ends, True, key=lambda end: tokens[:end] != others[:end])
+def _fork(tokens: list[int], other: "Progress", start: int, stop: int) -> int:
+    """The start of the block in which another sequence parts from these tokens, if within a span, or 0."""
+    for at in range(block_start(start), stop + 1, KV_BLOCK_TOKENS):
+        end = at + KV_BLOCK_TOKENS
+        if end > other.first_output or tokens[at:end] != other.tokens[at:end]:
+            return at if at > start and tokens[:at] == other.tokens[:at] else 0
+    return 0

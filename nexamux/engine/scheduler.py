@@ -27,6 +27,7 @@ from nexamux.memory.spread import Spread
 STEP_SECONDS = 0.7
 _SMALLEST_CHUNK = 10
 _EFFICIENT_CHUNK = 40  # below this, unpacking the weights is over a tenth of the work
+_EFFICIENT_EXPERT_CHUNK = 160  # an expert is unpacked for only a few of the tokens
 _CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
 # A prompt holds KV for all its tokens from the start, so only a few are read at a time.
 _MOST_LONG_PROMPTS = 2
@@ -186,7 +187,8 @@ class Scheduler(Generic[S]):
     def _chunk_for(self, model: Spread, prompts: list[S]) -> int:
         chunk = self._chunks.get(model, _EFFICIENT_CHUNK)
         if len(self.sequences) == 1:
-            chunk = max(chunk, _EFFICIENT_CHUNK)
+            has_experts = any(part.expert_bytes for part in model.parts)
+            chunk = max(chunk, _EFFICIENT_EXPERT_CHUNK if has_experts else _EFFICIENT_CHUNK)
         left = sum(sequence.prompt_unplanned for sequence in prompts)
         return max(chunk, left) if left <= chunk * 1.2 else chunk  # a few tokens are not worth a pass
 
@@ -243,12 +245,13 @@ def _should_wait(sequence: Progress, prefix: Prefix, ready: list[S]) -> bool:
     """Whether a prompt is better begun later: it is long and enough long ones are under way, or an older
     one is about to compute a block or a checkpoint that it can share."""
     reading, long = [other for other in ready if other.prompt_left], sequence.model.step_tokens
-    is_long = sequence.prompt_tokens - prefix.tokens > long
+    unread = sequence.prompt_tokens - prefix.tokens
+    is_long = unread > long
     if is_long and sum(other.prompt_left > long for other in reading) >= _MOST_LONG_PROMPTS:
         return True
     if not sequence.keeps_kv:  # it shares nothing, and needs no KV until the next step has room for it
         ahead = sum(other.prompt_left for other in reading if other.prompt_left <= long)
-        return not is_long and ahead + sequence.prompt_tokens > long
+        return not is_long and ahead + unread > long
     return any(
         max(other.computed, prefix.tokens) < end <= min(other.prompt_tokens, sequence.first_output)
         and other.tokens[:end] == sequence.tokens[:end]

@@ -142,7 +142,7 @@ class Pool:
         self._free(block)
 
     def vacate(self, pager: "Pager", needed_bytes: int, expired_before: float, tenant: Tenant | None) -> None:
-        for worth, idle in zip(Worth, self._idle[pager], strict=True):
+        for worth, idle in zip(Worth, self._idle.get(pager, ()), strict=False):
             while pager.ledger.free_bytes < needed_bytes:
                 piece = next((piece for piece in idle if tenant in (None, piece.tenant)), None)
                 if piece is None:
@@ -156,6 +156,8 @@ class Pool:
         others = (block for queue in (*self._spilled, self._weightless) for block in queue)
         for block in dict.fromkeys(block for block in (*idle, *others) if block.model is model):
             self.drop(block)
+        for pager in [pager for pager, queues in self._idle.items() if not any(queues)]:
+            del self._idle[pager]  # it may be a node that has left
 
     def _make_way(self, block: Block, piece: Piece, worth: Worth, expired_before: float) -> bool:
         """Spills the piece or drops something, unless the host is full of conversations still worth more."""

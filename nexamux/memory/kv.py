@@ -9,7 +9,7 @@ from nexamux.memory.blocks import Block, Origin, Pool, Worth
 from nexamux.memory.cached import Cached, Write, first_window_block
 from nexamux.memory.fit import blocks_for
 from nexamux.memory.ledger import Ledger
-from nexamux.memory.marks import marks_for, marks_over
+from nexamux.memory.marks import checkpoint_worth, marks_for, marks_over, window_worth
 from nexamux.memory.prefixes import Index, Prefix, Shelf, key_before, key_of
 from nexamux.memory.staging import Staging
 from nexamux.memory.states import States
@@ -55,8 +55,6 @@ class KVStore:
     def grow(self, model: "Spread", sequence: Cached, stop: int) -> None:
         """Gives an admitted sequence the blocks that it must hold, and windows for a run up to `stop`."""
         shelf = self.shelf(model)
-        if not sequence.kv_blocks:
-            sequence.kv_handles = [[] for _ in model.parts]
         for _ in range(sequence.missing_blocks):
             sequence.kv_blocks.append(block := self._pool.new(model, shelf.kv))
             _add_handles(sequence.kv_handles, [block])
@@ -120,8 +118,10 @@ class KVStore:
         while shelf and blocks:
             at, block = len(blocks) - 1, blocks[-1]
             if shelf.states and (checkpoint := shelf.states.full.get(block.key)):
-                self._rank_checkpoint(sequence, checkpoint, (at + 1) * KV_BLOCK_TOKENS, superseded)
-                superseded |= (at + 1) * KV_BLOCK_TOKENS <= sequence.resumed
+                position = (at + 1) * KV_BLOCK_TOKENS
+                checkpoint.lasting |= sequence.marks.get(position, False)
+                self._rank(checkpoint, checkpoint_worth(sequence, checkpoint, position, superseded))
+                superseded |= position <= sequence.resumed
             if shelf.windows:
                 self._release_window(sequence, shelf.windows, at)
             self._let_go(sequence, block, at)
@@ -150,6 +150,8 @@ class KVStore:
                 block.index.remove(block)
         sequence.computed, sequence.kv_blocks, sequence.state = prefix.tokens, prefix.kv_blocks, prefix.state
         sequence.checkpointed = prefix.checkpointed
+        if prefix.state:
+            prefix.state.worth = Worth.MAJOR
         if shelf.windows:
             sequence.window = shelf.window
             sequence.passed_windows = first_window_block(prefix.tokens, shelf.window)
@@ -213,27 +215,12 @@ class KVStore:
             block.worth = Worth.MAJOR
             self._let_go(sequence, block, at)
         if listed := index.full.get(sequence.kv_blocks[at].key):
-            marks = marks_over(sequence, at)
-            listed.lasting |= any(marks)
-            # With one block more, the next turn may begin from a full one.
-            if marks or listed.lasting or at >= sequence.passed_windows - 1:
-                self._pool.rank(listed, Worth.MAJOR)
-            elif listed.worth is Worth.MAJOR and at * KV_BLOCK_TOKENS < sequence.resumed:
-                self._pool.rank(listed, Worth.MINOR)
+            listed.lasting |= any(marks_over(sequence, at))
+            self._rank(listed, window_worth(sequence, listed, at))
 
-    def _rank_checkpoint(self, sequence: Cached, state: Block, position: int, superseded: bool) -> None:
-        """Of those from before a sequence began, the latest stays, in case its prompt is edited."""
-        state.lasting |= sequence.marks.get(position, False)
-        at_end = position == sequence.computed or (state is sequence.rolling and not sequence.ends_cleanly)
-        if (
-            at_end
-            or state.lasting
-            or position in sequence.marks
-            or (position <= sequence.resumed and not superseded)
-        ):
-            self._pool.rank(state, Worth.MAJOR)
-        elif superseded and state.worth is Worth.MAJOR:
-            self._pool.rank(state, Worth.MINOR)
+    def _rank(self, block: Block, worth: Worth | None) -> None:
+        if worth is not None:
+            self._pool.rank(block, worth)
 
 
 def _origin(sequence: Cached, prefix: Prefix) -> Origin:

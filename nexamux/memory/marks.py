@@ -5,7 +5,7 @@ at the ends of blocks, since a partial block can't be shared.
 """
 
 from nexamux.backends.program import KV_BLOCK_TOKENS
-from nexamux.memory.blocks import Worth
+from nexamux.memory.blocks import Block, Worth
 from nexamux.memory.cached import Cached, first_window_block
 from nexamux.memory.prefixes import Prefix
 
@@ -40,3 +40,22 @@ def marks_over(sequence: Cached, at: int) -> list[bool]:
         for mark, lasting in sequence.marks.items()
         if mark > 0 and first_window_block(mark, sequence.window) <= at <= mark // KV_BLOCK_TOKENS
     ]
+
+
+def window_worth(sequence: Cached, block: Block, at: int) -> Worth | None:
+    """Of a block along a sequence that is being released. None leaves it as it is."""
+    # With one block more than it held, the next turn may begin from a full one.
+    if block.lasting or marks_over(sequence, at) or at >= sequence.passed_windows - 1:
+        return Worth.MAJOR
+    return Worth.MINOR if block.worth is Worth.MAJOR and at * KV_BLOCK_TOKENS < sequence.resumed else None
+
+
+def checkpoint_worth(sequence: Cached, state: Block, position: int, superseded: bool) -> Worth | None:
+    """Likewise. Of those from before it began, all but the latest are `superseded`: that one stays, in case
+    its prompt is edited."""
+    at_end = position == sequence.computed or (state is sequence.rolling and not sequence.ends_cleanly)
+    if at_end or state.lasting or position in sequence.marks:
+        return Worth.MAJOR
+    if superseded:
+        return Worth.MINOR if state.worth is Worth.MAJOR else None
+    return Worth.MAJOR if position <= sequence.resumed else None

@@ -139,9 +139,10 @@ class Shelf:
 
         for at in range(len(chain), -1, -1):
             key, start = key_before(chain, at), at * KV_BLOCK_TOKENS
-            count, last = self._longest_partial(sequence, key, start, most_tokens) if partial else (0, [])
-            if count and (found := prefix(at, start + count, last)):
-                return found
+            if partial and key in self.kv.partial:
+                count, last = self._longest_partial(sequence, key, start, most_tokens)
+                if count and (found := prefix(at, start + count, last)):
+                    return found
             state = full(self.states, key, at - 1) if self.states else None
             if (state or not self.states) and (found := prefix(at, start, (None, None, state))):
                 return found

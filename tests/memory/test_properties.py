@@ -57,9 +57,9 @@ def random_traffic(seed, devices, faults=False, encoder=False, hybrid=False):
         world.add_encoder(replace(like.costs, unit_bytes=like.costs.unit_bytes[:-1], step_tokens=60))
     for _ in range(250):
         model, chance, sequences = rng.choice(world.models), rng.random(), world.scheduler.sequences
-        if 0.12 <= chance < 0.16:
-            world.land()
         context = min(200 * devices, model.most_tokens(shrunk=False))
+        if chance < 0.16 and not (chance < 0.12 and context):
+            world.land()
         if chance < 0.12 and len(sequences) >= 8:
             world.advance()
         elif chance < 0.12 and context:
@@ -146,6 +146,13 @@ def test_the_same_holds_for_any_mix_of_stores_with_guesses_and_steps_under_way(s
     assert min(events[name] for name in wanted) > 5
     assert events["exact"] > 2 * events["inexact"]
     assert events["failed"] == events["homeless"] == 0
+
+
+def test_the_same_holds_for_any_mix_of_stores_over_devices_that_shrink_and_fail(short_contexts):
+    events = sum(
+        (random_traffic(seed, 1 + seed % 3, faults=True, hybrid=True) for seed in range(12)), Counter()
+    )
+    assert min(events[name] for name in ("split paused", "split checkpoints", "split abandoned a state")) > 0
 
 
 def even_world(budget, host_budget=0, models=2):

@@ -189,3 +189,21 @@ def test_a_paused_reply_never_resumes_on_an_earlier_reply_that_it_did_not_begin_
     world.advance()
     assert (second.resumed, second.computed, second.origin.exact_tokens) == (64, 219, 215)
     world.drain()
+
+
+@pytest.mark.parametrize("stores", [(KV, KV), *MIXES])
+def test_nor_on_one_that_was_made_while_it_was_paused(stores):
+    world = world_with(stores)
+    [model], first = world.models, ask(world, text(0, 100), 100)
+    world.memory.kv.forget(model)
+    paused = world.submit(model, first.tokens + text(1, 5), 20)
+    while len(paused.tokens) < 210:
+        world.advance()
+    paused.held = True
+    world.memory.kv.release(paused)
+    world.memory.kv.forget(model)
+    assert ask(world, first.tokens[:100], 100).tokens == first.tokens
+    paused.held = False
+    world.advance()
+    assert 64 <= paused.computed <= 100
+    world.drain()
