@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from nexamux.backends.device import Device, Runner, Step
 from nexamux.backends.program import Store
 from nexamux.backends.remote import RemoteDevice
 from nexamux.errors import DeviceError, DeviceFullError
+from nexamux.memory.experts import offer_expert, run_routed
 from nexamux.memory.forecast import Forecast
 from nexamux.memory.history import History
 from nexamux.memory.kv import KVStore
@@ -213,37 +215,10 @@ class Pager:
         return spare or tenant.pinned or (self._steps_in_a_row > SETTLED_STEPS and len(self._busy) <= 1)
 
     def _run_routed(self, tenant: Tenant, layer: int, room: int) -> None:
-        """The resident experts go first, so that the device is at work while the others arrive."""
-        runner, experts, first = tenant.runner, tenant.experts, tenant.expert_units[layer].start
-        present, missing = experts.observe(layer, runner.route(layer))
-        arrivals, size = self._arrivals(tenant, missing), tenant.costs.expert_bytes[layer]
-        if present:
-            runner.run_experts(layer, [unit - first for unit in present])
-        waiting: list[int] = []
-
-        def run_waiting() -> None:
-            runner.run_experts(layer, [unit - first for unit in waiting])
-            release()
-
-        def release() -> None:
-            while waiting:
-                experts.resident.mark(waiting.pop(), True)
-
-        try:
-            for unit in arrivals:
-                while tenant.resident_expert_bytes + size > room:
-                    if (victim := experts.victim(unit, len(waiting) * size, room)) is None:
-                        run_waiting()
-                    else:
-                        self._displace(tenant, victim, _STREAMED)
-                self._page_in(tenant, unit)
-                experts.resident.mark(unit, False)  # it can't give way until it has run
-                waiting.append(unit)
-            if waiting:
-                run_waiting()
-        finally:
-            release()
-        runner.mix(layer)
+        displace = partial(self._displace, tenant, reason=_STREAMED)
+        run_routed(
+            tenant, layer, room, partial(self._arrivals, tenant), partial(self._page_in, tenant), displace
+        )
 
     def _arrivals(self, tenant: Tenant, units: Sequence[int]) -> Iterator[int]:
         """Another machine has no use for this one's page cache."""
@@ -312,16 +287,10 @@ class Pager:
     def _displace(self, tenant: Tenant, unit: int, reason: str, streamed: bool = False) -> None:
         """Evicts a unit that will be wanted again."""
         self._evict(tenant, unit, reason)
-        now = time.monotonic()
-        staged = self._staging.offer(tenant, unit, now, streamed)
         if tenant.is_expert(unit):
-            # The coldest are evicted first, and would otherwise keep the pinned tier to themselves.
-            experts = tenant.experts
-            if not staged and (rival := experts.rival_in_staging(unit)) is not None:
-                self._staging.withdraw(tenant, rival)
-                experts.staged.mark(rival, False)
-                staged = self._staging.offer(tenant, unit, now)
-            experts.staged.mark(unit, staged)
+            offer_expert(self._staging, tenant, unit, time.monotonic())
+        else:
+            self._staging.offer(tenant, unit, time.monotonic(), streamed)
 
     def _evict(self, tenant: Tenant, unit: int, reason: str) -> None:
         size = tenant.size_of(unit)
