@@ -8,6 +8,7 @@ from threading import Event, RLock, Thread
 from typing import Any, Protocol
 
 import ray
+from ray._private import worker
 from ray.exceptions import RayError
 from ray.job_config import JobConfig
 
@@ -20,7 +21,6 @@ from nexamux.cluster.member import Member
 from nexamux.cluster.processes import Started
 from nexamux.cluster.settings import FRONT_LABEL, Terms
 from nexamux.errors import DeviceError
-from nexamux.sizes import format_bytes
 from nexamux.status import NodeStatus
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,8 @@ class Cluster:
         self._in_use: set[NodeDevice] = set()
         self._refusals: set[str] = set()
         self._closing = Event()
+        # It would print nodes' names and logs raw, about deaths that we report ourselves.
+        worker.listen_error_messages = lambda *_: None  # type: ignore[assignment]
         # As a client job, or Ray would have the nodes import from our working folder.
         job = JobConfig(_client_job=True)
         ray.init(
@@ -112,9 +114,6 @@ class Cluster:
                 self._user.remove_device(device, device.link.reason)
             for device, speed in speeds.items():
                 if device not in self._in_use:
-                    log.info(
-                        "Also using %s, with a budget of %s.", device.name, format_bytes(device.budget_bytes)
-                    )
                     self._user.add_device(device, speed)
             self._in_use = set(speeds)
             refusals = {status.notice or "" for status in self.statuses() if status.state == "refused"}

@@ -44,6 +44,14 @@ def actor_of(pid, name):
     return actor
 
 
+def kill_node(pid, name):
+    """As when its machine dies. An actor would outlive its raylet alone by some seconds."""
+    raylet = raylet_of(pid, name)
+    for process in [raylet, *raylet.children(True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def _arguments(process):
     with suppress(psutil.Error):
         return process.cmdline()

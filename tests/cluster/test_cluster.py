@@ -18,6 +18,7 @@ from tests.cluster.nodes import (
     actor_of,
     are_gone,
     head_of,
+    kill_node,
     node,
     raylet_of,
     running_node,
@@ -56,7 +57,7 @@ def daemon(folder, tmp_path_factory):
     env = TOKEN | {"NEXAMUX_CLUSTER": "local:2", "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
     with running_daemon("--models", folder, "--backend", "cpu", "--budget", BUDGET, env=env) as daemon:
         yield daemon
-        assert "Traceback" not in daemon.log
+        assert "Traceback" not in daemon.log and "\x1b" not in daemon.log
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +168,8 @@ def test_a_split_reply_outlives_a_node_and_the_newcomer_fetches_only_its_layers(
     pieces = stream(daemon, "large", **options)
     text = next(pieces)
     doomed = next(name for name in nodes_of(daemon, "large") if name != THIRD)
-    raylet_of(daemon.pid, doomed).kill()
+    kill_node(daemon.pid, doomed)
+    assert daemon.model("large").running + daemon.model("large").queued
     assert text + "".join(pieces) == "".join(stream(alone, "large", **options))
     assert doomed in wait_for_node(daemon, doomed, "lost").notice
     assert complete(daemon, "large") == complete(alone, "large")
@@ -177,12 +179,10 @@ def test_a_split_reply_outlives_a_node_and_the_newcomer_fetches_only_its_layers(
 
 def test_a_node_that_hangs_is_given_up(daemon, third):
     [name] = [node.name for node in daemon.status().nodes if node.state == "up" and node.name != THIRD]
-    actor = actor_of(daemon.pid, name)
-    raylet_of(daemon.pid, name).suspend()
-    actor.suspend()
+    for process in (raylet_of(daemon.pid, name), actor_of(daemon.pid, name)):
+        process.suspend()
     assert "has not answered" in wait_for_node(daemon, name, "lost").notice
-    raylet_of(daemon.pid, name).kill()
-    actor.kill()
+    kill_node(daemon.pid, name)
 
 
 def test_weights_are_fetched_once_even_if_the_node_restarts(daemon, alone, third):
