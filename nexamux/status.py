@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Tier = Literal["device", "host", "file"]
+Tier = Literal["device", "partly", "host", "file"]  # "partly" is on the device, but for some experts
 
 
 class DeviceStatus(Struct):

@@ -18,7 +18,7 @@ _COLOURS = tuple(f"color({number})" for number in (75, 72, 176, 173, 105, 38, 16
 
 class Signs(NamedTuple):
     device: str
-    partly: str  # a cell that stands for several units, of which only some are on the device
+    partly: str  # a cell of whose units or experts only some are on the device
     host: str
     file: str
     divider: str
@@ -170,7 +170,7 @@ def _caption(segment: Segment, cells: int) -> str:
 def _cells(tiers: Sequence[Tier], cells: int, signs: Signs) -> Iterable[str]:
     for cell in range(cells):
         group = set(tiers[cell * len(tiers) // cells : (cell + 1) * len(tiers) // cells])
-        if "device" in group:
-            yield signs.device if len(group) == 1 else signs.partly
+        if group & {"device", "partly"}:
+            yield signs.device if group == {"device"} else signs.partly
         else:
             yield signs.host if "host" in group else signs.file

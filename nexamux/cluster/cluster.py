@@ -48,7 +48,7 @@ class Cluster:
         self._refusals: set[str] = set()
         self._closing = Event()
         # It would print nodes' names and logs raw, about deaths that we report ourselves.
-        worker.listen_error_messages = lambda *_: None  # type: ignore[assignment]
+        worker.listen_error_messages = lambda *_: None
         # As a client job, or Ray would have the nodes import from our working folder.
         job = JobConfig(_client_job=True)
         ray.init(

@@ -5,13 +5,18 @@ import { deviceName } from "./devices.js";
 import { fromTemplate, setColour, setText, showList } from "./dom.js";
 import { printable } from "./format.js";
 
-const PLACES = { device: "on the device", host: "in host RAM", file: "in the file" };
+const PLACES = {
+  device: "on the device",
+  partly: "on the device but for some experts",
+  host: "in host RAM",
+  file: "in the file",
+};
 
 export function showStrip(strip, model, status) {
   const layers = model.unit_tiers.slice(0, model.layers);
-  const counts = Object.entries(PLACES).map(
-    ([tier, place]) => `${layers.filter((t) => t === tier).length} ${place}`,
-  );
+  const counts = Object.entries(PLACES)
+    .filter(([tier]) => tier !== "partly" || layers.includes(tier))
+    .map(([tier, place]) => `${layers.filter((t) => t === tier).length} ${place}`);
   const ariaLabel = `Layers of ${printable(model.name)}: ${counts.join(", ")}`;
   Object.assign(strip, { className: "strip", role: "img", ariaLabel });
   setColour(strip, colourOf(model.name));
