@@ -153,7 +153,7 @@ def write_tiny_model(
 
 
 def program_without_file(shape, type):
-    """For costs and placement, at any size. The shape's metadata must hold no arrays."""
+    """For costs and placement, at any size. Not for a shape whose layers differ in size."""
     file, offset = ModelFile.__new__(ModelFile), 0
     file.metadata, file.tensors = shape.metadata(), {}
     for name, dims in shape.tensor_shapes().items():

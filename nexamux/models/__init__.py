@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nexamux.backends.program import Program
+from nexamux.backends.program import Program, Store
 from nexamux.backends.table import Table
 from nexamux.errors import ModelError
 from nexamux.models import bert, bitnet, gemma3, gemma4, lfm2, llama, mistral3, qwen, qwen35
@@ -11,7 +11,7 @@ from nexamux.models.hadamard import EMBEDDING, Hadamard
 from nexamux.models.inventory import Inventory
 from nexamux.models.pooling import Pooling, read_pooling
 from nexamux.models.recorder import Recorder
-from nexamux.models.settings import Settings
+from nexamux.models.settings import LARGEST_WIDTH, Settings
 from nexamux.weights.file import ModelFile
 
 ARCHITECTURES = {
@@ -32,6 +32,8 @@ ARCHITECTURES = {
     "bert": bert.BERT,
     "nomic-bert": bert.NOMIC_BERT,
 }
+
+_LARGEST_BLOCK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +71,14 @@ def load_model(file: ModelFile) -> Network:
     settings.check_all_honoured()
     tensors.check_all_used()
     hadamard.check_all_honoured(tensors.skipped)
+    _check_sizes(program)
     return Network(program, embedding, context, pooling, positions, token_types)
+
+
+def _check_sizes(program: Program) -> None:
+    """Each setting has its limit, but kernels also hold their products in 32 bits."""
+    for buffer in program.buffers:
+        if buffer.width > LARGEST_WIDTH and buffer is not program.logits:
+            raise ModelError(f"Its {buffer.name} is {buffer.width} wide; the limit is {LARGEST_WIDTH}.")
+    if max(map(program.block_bytes, Store)) > _LARGEST_BLOCK_BYTES:
+        raise ModelError("Its recurrent state, or a block of its KV, is larger than the limit of 1 GiB.")

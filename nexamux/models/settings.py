@@ -49,6 +49,7 @@ class Settings:
         self._file = file
         self._prefix = f"{architecture}."
         self._asked = set(_DESCRIPTIVE)
+        self._arrays: dict[str, list[int]] = {}
         if marks := [self.key(name) for name in _OLLAMAS_OWN if name in self]:
             raise ModelError(
                 f"It is in Ollama's own form of {architecture} (it sets {marks[0]}), which is not supported; "
@@ -83,6 +84,17 @@ class Settings:
         """One size for all, or an array with one for each. A layer that has no such part may have 0."""
         if not self.is_array(name):
             return [self.size(name, default, least=0)] * layers
+        if name not in self._arrays:
+            self._arrays[name] = self._read_array(name, layers)
+        return self._arrays[name]
+
+    def check_all_honoured(self) -> None:
+        for key, value in self._file.metadata.items():
+            name = key.removeprefix(self._prefix)
+            if name != key and name not in self._asked and value not in _NEUTRAL.get(name, (0,)):
+                raise ModelError(f"It sets {quoted(key)}, which is not supported.")
+
+    def _read_array(self, name: str, layers: int) -> list[int]:
         self._asked.add(name)
         key = self.key(name)
         if (count := self._file.array_length(key)) not in (layers, self.get("block_count", int)):
@@ -91,12 +103,6 @@ class Settings:
         if values.dtype.kind == "f":
             raise ModelError(f"{key} should hold integers.")
         return [self._within(name, int(value), 0, LARGEST_WIDTH) for value in values]
-
-    def check_all_honoured(self) -> None:
-        for key, value in self._file.metadata.items():
-            name = key.removeprefix(self._prefix)
-            if name != key and name not in self._asked and value not in _NEUTRAL.get(name, (0,)):
-                raise ModelError(f"It sets {quoted(key)}, which is not supported.")
 
     def _within(self, name: str, value: int, least: int, most: int) -> int:
         if not least <= value <= most:

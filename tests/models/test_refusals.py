@@ -1,6 +1,7 @@
 """A file that can't be run correctly is refused by name, and no setting can crash a kernel."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from nexamux.models import load_model
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
 from tests.backends.programs import Part, loaded
-from tests.model_files import FAMILIES, write_tiny_model
+from tests.model_files import FAMILIES, program_without_file, write_tiny_model
 
 ODD_VALUES = (
     0,
@@ -103,6 +104,18 @@ def test_settings(tmp_path, family, settings, named):
 def test_shapes_and_tensors(tmp_path, family, changes, named):
     with pytest.raises(ModelError, match=named):
         load_model(ModelFile(write_tiny_model(tmp_path / "m.gguf", family, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "named"),
+    [
+        ("mistral", {"heads": 1 << 20}, "attn_q is 67108864 wide"),
+        ("qwen35", {"value_heads": 4000, "state_size": 256}, "1 GiB"),
+    ],
+)
+def test_sizes_whose_products_are_too_large(family, sizes, named):
+    with pytest.raises(ModelError, match=named):
+        program_without_file(replace(FAMILIES[family], **sizes), TensorType.Q8_0)
 
 
 def test_settings_that_change_nothing_are_no_reason_to_refuse(tmp_path):
