@@ -15,10 +15,10 @@ from benchmarks.noise import model_matrix
 from nexamux.weights.families import Gemma3Shape, Gemma4Shape, LFM2Shape, Phi3Shape, Qwen35Shape
 from nexamux.weights.noise import quick_matrix
 from nexamux.weights.pack import CODE_SOURCED, FLOAT_SOURCED
-from nexamux.weights.shape import Shape, is_always_f32
-from nexamux.weights.synthetic import random_tensors, vocabulary
+from nexamux.weights.shape import Shape
+from nexamux.weights.synthetic import random_tensors, rotation_metadata, vocabulary
 from nexamux.weights.tensor import TensorType
-from nexamux.weights.writer import Metadata, write_gguf
+from nexamux.weights.writer import write_gguf
 
 _QWEN35_2B = Qwen35Shape(
     "qwen35", 24, 2048, 6144, 8, 2, 256, 248320, context=262144, rope_base=1e7, rope_dims=64
@@ -46,33 +46,6 @@ SHAPES = {
     ),
 }  # fmt: skip
 _HADAMARD_BLOCKS = {"bonsai-2-2b": 512}
-_NEVER_ROTATED = ("ssm_alpha.weight", "ssm_beta.weight", "ffn_down_exps.weight")
-
-
-def rotation_metadata(shape: Shape, block: int, rng: np.random.Generator) -> Metadata:
-    """Declares the embedding and the large matrices rotated, as Ternary-Bonsai 2's files do."""
-    shapes = shape.tensor_shapes()
-    names = [
-        name
-        for name, dims in shapes.items()
-        if (name.startswith("blk.") or name == "output.weight")
-        and not (is_always_f32(name, dims) or name.endswith(_NEVER_ROTATED) or ".nextn." in name)
-    ]
-    widths = sorted({shapes[name][-1] for name in names})
-    own: Metadata = {
-        "version": 2 if shape.tied else 1,
-        "tied_output": shape.tied,
-        "block_size": block,
-        "transform": "normalized-sylvester-walsh-hadamard",
-        "axis": "input-last-dimension",
-        "sign_mode": "explicit",
-        "sign_widths": widths,
-        "sign_values": rng.choice([-1, 1], sum(widths)).tolist(),
-        "weight_names": names,
-        "inverse_weight_names": ["token_embd.weight"],
-        "gdn_v_grouped": isinstance(shape, Qwen35Shape),
-    }
-    return {f"prism.hadamard.{key}": value for key, value in own.items()}
 
 
 def write_family(name: str, kind: TensorType, path: Path, layers: int | None = None) -> None:

@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 from platformdirs import user_cache_path
 
-from benchmarks.families import rotation_metadata
 from benchmarks.make_model import OLD_Q2, make_model, tensor_type
 from benchmarks.noise import model_matrix
 from nexamux.models import load_model
@@ -20,7 +19,7 @@ from nexamux.weights.families import (
 )
 from nexamux.weights.file import ModelFile
 from nexamux.weights.shape import Shape, Yarn, is_always_f32
-from nexamux.weights.synthetic import random_tensors, vocabulary
+from nexamux.weights.synthetic import random_tensors, rotation_metadata, vocabulary
 from nexamux.weights.tensor import Tensor, TensorType
 from nexamux.weights.writer import PendingTensor, write_gguf
 

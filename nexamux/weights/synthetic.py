@@ -23,6 +23,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _OFTEN_BF16 = ("ssm_alpha.weight", "ssm_beta.weight", "per_layer_model_proj.weight")
+_NEVER_ROTATED = ("ssm_alpha.weight", "ssm_beta.weight", "ffn_down_exps.weight")
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 # About 4, 8 and 12 MiB. Small layers and one KV head let each run well inside a budget of 10 MiB.
@@ -92,6 +93,32 @@ def _vector(shape: Shape, name: str, length: int, rng: np.random.Generator) -> N
     if name.endswith("attn_k_norm.weight") and shape.arch == "gemma4":  # which doesn't scale its scores
         return (1 + noise) / sqrt(length)
     return 1 + noise
+
+
+def rotation_metadata(shape: Shape, block: int, rng: np.random.Generator) -> Metadata:
+    """Declares the embedding and the large matrices rotated, as Ternary-Bonsai 2's files do."""
+    shapes = shape.tensor_shapes()
+    names = [
+        name
+        for name, dims in shapes.items()
+        if (name.startswith("blk.") or name == "output.weight")
+        and not (is_always_f32(name, dims) or name.endswith(_NEVER_ROTATED) or ".nextn." in name)
+    ]
+    widths = sorted({shapes[name][-1] for name in names})
+    own: Metadata = {
+        "version": 2 if shape.tied else 1,
+        "tied_output": shape.tied,
+        "block_size": block,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": widths,
+        "sign_values": rng.choice([-1, 1], sum(widths)).tolist(),
+        "weight_names": names,
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": any("ssm_out" in name for name in names),
+    }
+    return {f"prism.hadamard.{key}": value for key, value in own.items()}
 
 
 def vocabulary(size: int) -> Metadata:
