@@ -44,18 +44,17 @@ def _by_case(ending: str, number: str) -> str:
 _GPT2 = "|".join([_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", r" ?[^\s\p{L}\p{N}]+", _SPACES])
 _TEKKEN = _by_case("", r"\p{N}")
 _LLAMA3 = SplitRule((_llama_style(r"\p{L}", r"\p{N}{1,3}"),), prefers_whole_words=True)
-_DIGITS = r"\p{N}|\P{N}+"
 _PUNCTUATION = r"[\p{P}$+<=>^`|~]+|[^\p{P}$+<=>^`|~]+"
-_FALCON = SplitRule((_PUNCTUATION, _GPT2, _DIGITS))
+_FALCON = SplitRule((_PUNCTUATION, _GPT2, "[0-9]|[^0-9]+"))
 
 # By the value of tokenizer.ggml.pre. Programs disagree on what Falcon's names mean, so there the
 # vocabulary decides among their readings.
 SPLIT_RULES = {
     "gpt-2": (SplitRule((_GPT2,)),),
     "olmo": (SplitRule((_GPT2,)),),
-    "smollm": (SplitRule((_DIGITS, _GPT2)),),
+    "smollm": (SplitRule((r"\p{N}|\P{N}+", _GPT2)),),
     "llama-bpe": (_LLAMA3,),
-    "lfm2": (_LLAMA3,),
+    "lfm2": (SplitRule(_LLAMA3.patterns),),
     "dbrx": (SplitRule(_LLAMA3.patterns),),
     "falcon3": (_FALCON, _LLAMA3),
     "falcon_e": (SplitRule((_PUNCTUATION, _TEKKEN)), _FALCON, _LLAMA3),

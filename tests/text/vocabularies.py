@@ -127,7 +127,7 @@ def reference_spm(text, keys):
 def reference_bpe(text, pre):
     tokens = []
     for word in map(in_letters, reference_words(text, pre)):
-        whole = pre in ("llama-bpe", "lfm2") and word in BPE_IDS
+        whole = pre == "llama-bpe" and word in BPE_IDS
         pieces = [word] if whole else _merge_slowly(word, lambda *pair: _RANKS.get(pair))
         tokens += [BPE_IDS[piece] for piece in pieces]
     return tokens
