@@ -14,8 +14,7 @@ Rank = Callable[[str, str], int | None]
 
 def listed_ranks(file: ModelFile) -> tuple[Rank, int]:
     """A pair's place among the file's merges, and the bytes that this takes."""
-    merges = file.strings(MERGES)
-    ranks = StringIndex(merges, np.arange(len(merges)))
+    ranks = StringIndex(file.each_string(MERGES), np.arange(file.array_length(MERGES)))
     return lambda left, right: ranks.get(f"{left} {right}"), ranks.nbytes
 
 

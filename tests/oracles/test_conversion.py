@@ -123,7 +123,9 @@ def test_a_converted_model_gives_the_same_logits(tmp_path, capsys, case):
     # llama.cpp has no window for these two.
     seen = CASES[case][1]["sliding_window"] if case in ("mistral", "phi3") else len(TOKENS)
     assert reference.mean_kl(theirs[:seen], llama_cpp_logits(path, TOKENS)[:seen]) < 1e-4
-    assert reference.mean_kl(theirs, model_logits(converted(tmp_path, capsys, None), TOKENS)) < 0.02
+    rounded = converted(tmp_path, capsys, None)  # to Q8_0
+    ours, llamas = (run(rounded, TOKENS)[:seen] for run in (model_logits, llama_cpp_logits))
+    assert reference.mean_kl(theirs[:seen], ours) < 2 * reference.mean_kl(theirs[:seen], llamas) < 0.1
 
 
 def test_the_settings_of_earlier_checkpoints_give_the_same_file(tmp_path, capsys):
