@@ -77,8 +77,9 @@ class Constraint:
         """Only allowed tokens are taken, so any error is a limit, whatever llguidance calls it."""
         if self._matcher.is_error():
             message = (
-                "The reply can't be held to its schema any further: a `pattern` is too intricate, or "
-                f"a string with a `maxLength` has come near {_MOST_LEXER_STATES:,} bytes."
+                "The reply can't be held to its schema any further: a `pattern` is too intricate, an object "
+                "has several hundred optional properties, "
+                f"or a string with a `maxLength` has come near {_MOST_LEXER_STATES:,} bytes."
             )
             raise RequestError(message, self._field, "unsupported_schema")
 

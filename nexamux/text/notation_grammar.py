@@ -57,7 +57,7 @@ class NotationGrammar:
         kept: list[object] = []  # or an id could be used again
         values = {key: value(schema, 0) for key, schema in parameters.schemas.items()}
         return self._rule(
-            f"{self._members(values, parameters.required, top=True)} {quoted(self._notation.close)}"
+            f"{self._members(values, set(parameters.required), top=True)} {quoted(self._notation.close)}"
         )
 
     def _natively(self, schema: Mapping[str, Any], value: Callable[[object], str]) -> str:
@@ -80,7 +80,7 @@ class NotationGrammar:
             sound = isinstance(listed, dict) and isinstance(required, list)
             if sound and listed and all(isinstance(key, str) and key in listed for key in required):
                 values = {key: value(inner) for key, inner in listed.items()}
-                return f'"{{" {self._members(values, required, top=False)} "}}"'
+                return f'"{{" {self._members(values, set(required), top=False)} "}}"'
         return ""
 
     def _word(self, word: str) -> str:
@@ -101,15 +101,28 @@ class NotationGrammar:
 
     def _members(self, values: Mapping[str, str], required: Collection[str], top: bool) -> str:
         keys = sorted(values, key=str.lower) if self._notation.sorts_keys else list(values)
-        first, rest, may_be_empty = "", "GAP?", True  # from this key on, as the first members or later ones
-        for key in reversed(keys):
-            bare = (top or self._quote) and re.fullmatch(BARE_KEY, key) and key == key.rstrip()
-            name = quoted(key) if bare else f"({self._word(key)})" if "<" not in key else quoted(quoted(key))
-            member, optional = f"{name} {self._assign(top)} GAP? {values[key]}", key not in required
-            first = self._rule(" | ".join([f"{member} {rest}", *[first] * (optional and bool(first))]))
-            rest = self._rule(f"({_COMMA} {member}){'?' * optional} {rest}")
-            may_be_empty &= optional
-        return f"GAP? {first}{'?' * may_be_empty}" if first else "GAP?"
+
+        def span(keys: list[str]) -> tuple[str, str, bool]:
+            """Rules for at least one of these, and for any after a comma; and whether all may be left out.
+            By halves, since a long chain of rules would overflow llguidance's stack."""
+            if len(keys) == 1:
+                [key] = keys
+                member = self._rule(f"{self._key(key, top)} {self._assign(top)} GAP? {values[key]}")
+                return member, f"({_COMMA} {member}){'?' * (key not in required)}", key not in required
+            first, later, optional = span(keys[: len(keys) // 2])
+            next_first, next_later, next_optional = span(keys[len(keys) // 2 :])
+            some = self._rule(f"{first} {next_later}" + f" | {next_first}" * optional)
+            return some, self._rule(f"{later} {next_later}"), optional and next_optional
+
+        if not keys:
+            return "GAP?"
+        some, _, optional = span(keys)
+        return f"GAP? ({some} GAP?){'?' * optional}"
+
+    def _key(self, key: str, top: bool) -> str:
+        if (top or self._quote) and re.fullmatch(BARE_KEY, key) and key == key.rstrip():
+            return quoted(key)
+        return quoted(quoted(key)) if "<" in key else f"({self._word(key)})"
 
     def _assign(self, top: bool) -> str:
         return quoted(self._notation.assign if top else ":")

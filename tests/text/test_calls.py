@@ -368,6 +368,12 @@ def test_a_schema_is_enforced_in_the_models_own_notation(model, source, written)
         jsonschema.validate(it.read(chat, it.babble(chat, rng))[2][0][1], TREE)
 
 
+def test_a_notations_long_list_of_arguments_does_not_overflow_the_compilers_stack(model):
+    it, keys = model(templates.PYTHON, "control"), {f"k{n}": {"type": "null"} for n in range(500)}
+    tool = Tool("f", "", {"properties": keys, "required": list(keys)}, strict=True)
+    assert it.constraint(it.chat(tools=[tool]))
+
+
 def test_a_name_that_a_notation_would_cut_short_is_refused(model):
     with pytest.raises(RequestError, match=r"can't call the tool 'f\(x'"):
         model(templates.PYTHON).chat(tools=[Tool("f(x")])

@@ -120,8 +120,19 @@ def test_phi_3s_longrope_becomes_two_tensors_and_a_magnitude(tmp_path):
     assert file.metadata["phi3.rope.scaling.attn_factor"] == pytest.approx(1.75**0.5)
 
 
-def test_mistral_keeps_its_window_and_its_whole_context(tmp_path):
+@pytest.mark.parametrize("window", [32, None])
+def test_mistral_keeps_its_window_and_its_whole_context(tmp_path, window):
     layer = {name: dims for name, dims in (NORMS | QUERIES | KEYS | MLP).items() if "_norm" not in name}
-    checkpoint(tmp_path, "MistralForCausalLM", [layer], sliding_window=32)
+    checkpoint(
+        tmp_path,
+        "MistralForCausalLM",
+        [layer],
+        sliding_window=window,
+        rope_theta=None,
+        max_position_embeddings=8192,
+    )
     metadata = served(tmp_path).metadata
-    assert (metadata["llama.attention.sliding_window"], metadata["llama.context_length"]) == (32, 128)
+    assert (metadata.get("llama.attention.sliding_window"), metadata["llama.context_length"]) == (
+        window,
+        8192,
+    )

@@ -40,6 +40,8 @@ _DECODERS: dict[str, type[Llama | Phi3 | Gemma3 | Gemma4 | Lfm2 | Qwen35]] = {
     "Lfm2ForCausalLM": Lfm2,
 }
 _ENCODERS = ("BertModel", "BertForMaskedLM")
+# Any other field that is null takes its default.
+_NULL_IS_NONE = ("sliding_window", "block_ffn_dim_multiplier", "hidden_size_per_layer_input")
 _EXPERT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "enable_moe_block")
 
 
@@ -57,6 +59,7 @@ def read_blueprint(folder: Path) -> Blueprint:
     if identity.text_config is not None:
         tied = identity.tie_word_embeddings
         config = identity.text_config | ({} if tied is None else {"tie_word_embeddings": tied})
+    config = {field: config[field] for field in config if config[field] is not None or field in _NULL_IS_NONE}
     _check_supported(name, config, identity.quantization_config or {})
     if name in _ENCODERS:
         shape = read_bert_config(folder)
