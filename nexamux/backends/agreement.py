@@ -1,6 +1,8 @@
 """Checks a GPU against the CPU before it serves, since a driver that miscompiles a kernel gives no error."""
 
+import logging
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,83 +10,70 @@ from numpy.typing import NDArray
 from nexamux.backends import linux
 from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.cpu.kernels import best_isa
-from nexamux.backends.device import Device, Run, Step
-from nexamux.backends.ops import Attention, Buffer, Cache, Linear, Norm, Projection, Rope, Select, Source
-from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Unit
-from nexamux.backends.trials import identity_of, keep_outcome, outcome_path, random_weights, resident
-from nexamux.errors import DeviceError
-from nexamux.sizes import MIB, divide_up
+from nexamux.backends.device import Device, Step
+from nexamux.backends.samples import SAMPLES, Sample
+from nexamux.backends.trials import Blocks, identity_of, keep_outcome, outcome_path, paged_in, random_weights
+from nexamux.errors import DeviceError, DeviceFullError
+from nexamux.sizes import MIB
 from nexamux.weights.file import ModelFile
 
-SMALLEST_BUDGET = 2 * MIB  # that holds the test model
+if TYPE_CHECKING:  # pyopencl is slow to import
+    from nexamux.backends.opencl.device import OpenCLDevice
 
-_WIDTH, _HEAD = 256, 64
-_SHAPES = {
-    **dict.fromkeys(["q", "attended", "gate", "up", "down", "output"], (_WIDTH, _WIDTH)),
-    **dict.fromkeys(["k", "v"], (_HEAD, _WIDTH)),
-    **dict.fromkeys(["first norm", "second norm", "last norm"], (_WIDTH,)),
-}
-_PROMPT_TOKENS, _GENERATED_TOKENS = 140, 2  # enough for attention to split the context
-_MOST_ERROR = 0.05  # of a row's size; a value that rounds to another int8 moves it far less
+SMALLEST_BUDGET = 2 * MIB  # that holds each sample
+
+_GENERATED_TOKENS = 2
+
+log = logging.getLogger(__name__)
 
 
-def check_agreement(device: Device) -> None:
-    """For a device that has no model yet. A pass is kept on disk."""
-    passed = outcome_path("agreement", *identity_of(device))
+def check_agreement(device: "OpenCLDevice") -> None:
+    """For a device that has no model yet. A pass is kept on disk.
+
+    A fault in kernels that only some models need costs it only those models.
+    """
+    passed = outcome_path("agreement", *identity_of(device), [sample.name for sample in SAMPLES])
     with suppress(OSError):  # the cache may lie in another user's home
         if passed.exists():
             return
-    with (
-        random_weights(_SHAPES) as file,
-        closing(CPUDevice(64 * MIB, linux.physical_cores()[:1], best_isa())) as cpu,
-    ):
-        expected, found = _logits(cpu, file), _logits(device, file)
+    faults = {}
+    with closing(CPUDevice(64 * MIB, linux.physical_cores()[:1], best_isa())) as cpu:
+        for sample in SAMPLES:
+            try:
+                _compare(device, cpu, sample)
+            except DeviceError as error:
+                if not sample.feature or isinstance(error, DeviceFullError):
+                    raise
+                faults[sample.feature] = f"{error} It will run no model that has {sample.feature}."
+    for feature, reason in faults.items():
+        log.error("%s", reason)
+        device.refuse(feature, reason)
+    if not faults:
+        keep_outcome(passed, b"true")
+
+
+def _compare(device: Device, cpu: Device, sample: Sample) -> None:
+    with random_weights(sample.shapes, sample.negative_floats) as file:
+        expected, found = _logits(cpu, file, sample), _logits(device, file, sample)
     error = np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-    if not error < _MOST_ERROR:
+    if not error < sample.most_error:
         raise DeviceError(
-            f"{device.name} gives wrong results: on a test model it differs from the CPU by {error:.0%}. "
-            "Try another version of its driver, and send in the output of `nexamux gpu-report`."
+            f"{device.name} gives wrong results: on a test of {sample.name} it differs from the CPU by "
+            f"{error:.1%}. Try another version of its driver, and send in the output of `nexamux gpu-report`."
         )
-    keep_outcome(passed, b"true")
 
 
-def _logits(device: Device, file: ModelFile) -> NDArray[np.float32]:
+def _logits(device: Device, file: ModelFile, sample: Sample) -> NDArray[np.float32]:
     """After the prompt, and after each generated token."""
-    program, tokens = _program(file), _PROMPT_TOKENS + _GENERATED_TOKENS
-    hidden = np.random.default_rng(0).standard_normal((tokens, _WIDTH), np.float32)
-    rows, position = [], 0
-    with resident(device, program, file, divide_up(tokens, KV_BLOCK_TOKENS)) as (runner, blocks):
-        chunk = device.costs(program, device.budget_bytes).step_tokens
+    program, tokens = sample.program(file.tensors), sample.prompt_tokens + _GENERATED_TOKENS
+    hidden = np.random.default_rng(0).standard_normal((tokens, program.hidden.width), np.float32)
+    costs, rows, position = device.costs(program, device.budget_bytes), [], 0
+    with paged_in(device, program, file) as runner, closing(Blocks(runner, costs)) as blocks:
         while position < tokens:
-            generated = position >= _PROMPT_TOKENS
-            count = 1 if generated else min(chunk, _PROMPT_TOKENS - position)
-            runner.begin(Step([Run(position, count, blocks, generated, 1)], hidden[position:][:count]))
+            generated = position >= sample.prompt_tokens
+            count = 1 if generated else min(costs.step_tokens, sample.prompt_tokens - position)
+            runner.begin(Step([blocks.run(position, count, generated)], hidden[position:][:count]))
             runner.run(0, len(program.units))
             rows.append(runner.finish()[0].copy())
             position += count
     return np.array(rows[-1 - _GENERATED_TOKENS :])
-
-
-def _program(file: ModelFile) -> Program:
-    """A layer with no residual, so that no op's result can hide behind its input."""
-    out = {name: Buffer(name, shape[0]) for name, shape in _SHAPES.items()}
-    hidden, mixed = Buffer("hidden", _WIDTH), Buffer("mixed", _WIDTH)
-    final, logits = (Buffer(name, _WIDTH, per_output=True) for name in ("final", "logits"))
-
-    def norm(name: str) -> Norm:
-        return Norm(file.tensors[f"{name} norm"], 1e-6)
-
-    def linear(source: Source, *names: str) -> Linear:
-        return Linear(source, tuple(Projection(file.tensors[name], out[name]) for name in names))
-
-    rope = Rope(1e4 ** -np.linspace(0, 1, _HEAD // 2), interleaved=False)
-    layer = (
-        linear(Source(hidden, norm=norm("first")), "q", "k", "v"),
-        Attention(out["q"], out["k"], out["v"], mixed, Cache(0, 1, _HEAD), rope),
-        linear(Source(mixed), "attended"),
-        linear(Source(out["attended"], norm=norm("second")), "gate", "up"),
-        linear(Source(out["up"], out["gate"]), "down"),
-        Select(out["down"], norm("last"), final),
-    )
-    head = Linear(Source(final), (Projection(file.tensors["output"], logits),))
-    return Program((Unit("layer", layer), Unit("output", (head,))), 1, hidden, logits)

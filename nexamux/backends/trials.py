@@ -1,7 +1,7 @@
 """What the trials of a device share: random matrices to run, and a place on disk for the outcome."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from hashlib import blake2b
@@ -11,8 +11,8 @@ import numpy as np
 import platformdirs
 
 from nexamux import __version__
-from nexamux.backends.device import Device, Runner
-from nexamux.backends.program import Program
+from nexamux.backends.device import Costs, Device, Run, Runner
+from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
 from nexamux.errors import DeviceError
 from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import TensorType
@@ -37,18 +37,26 @@ def keep_outcome(path: Path, outcome: bytes) -> None:
 
 
 @contextmanager
-def random_weights(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[ModelFile]:
+def random_weights(
+    shapes: Mapping[str, tuple[int, ...]], negative_floats: Collection[str] = ()
+) -> Iterator[ModelFile]:
+    """Matrices are quantized and vectors near 1, but for those named, which are floats from -1 to 0."""
     # The writer is slow to import, and a daemon whose answers are on disk has no need of it.
     from nexamux.weights.noise import quick_matrix
     from nexamux.weights.writer import PendingTensor, write_gguf
 
     rng = np.random.default_rng(0)
-    tensors = [
-        PendingTensor(name, MATRIX_TYPE, shape, partial(quick_matrix, MATRIX_TYPE, shape[0], shape[1], rng))
-        if len(shape) == 2
-        else PendingTensor.of_floats(name, rng.uniform(0.5, 1.5, shape))
-        for name, shape in shapes.items()
-    ]
+
+    def tensor(name: str, shape: tuple[int, ...]) -> PendingTensor:
+        if name in negative_floats:
+            return PendingTensor.of_floats(name, -rng.random(shape))
+        if len(shape) == 1:
+            return PendingTensor.of_floats(name, rng.uniform(0.5, 1.5, shape))
+        return PendingTensor(
+            name, MATRIX_TYPE, shape, partial(quick_matrix, MATRIX_TYPE, shape[0], shape[1], rng)
+        )
+
+    tensors = [tensor(name, shape) for name, shape in shapes.items()]
     with ExitStack() as cleanup:
         try:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nexamux-")))
@@ -58,27 +66,56 @@ def random_weights(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[ModelFile]
         yield cleanup.enter_context(closing(ModelFile(folder / "trial.gguf")))
 
 
+class Blocks:
+    """What one sequence keeps, for those who drive a runner with no engine."""
+
+    def __init__(self, runner: Runner, costs: Costs) -> None:
+        self._runner = runner
+        self._blocks: list[list[int]] = [[] for _ in Store]
+        self._stores = [store for store in Store if costs.block_bytes(store)]
+
+    def run(self, position: int, count: int, generated: bool, candidates: int = 0) -> Run:
+        """With the last token's logits."""
+        for store in self._stores:
+            blocks, tokens = self._blocks[store], 1 if store is Store.STATE else position + count
+            while len(blocks) * KV_BLOCK_TOKENS < tokens:
+                blocks.append(self._runner.new_kv_block(store))
+        kv, window, states = self._blocks
+        state = states[0] if states else 0
+        return Run(position, count, kv, generated, 1, candidates, window, state, state)
+
+    def close(self) -> None:
+        for blocks in self._blocks:
+            while blocks:
+                self._runner.free_kv_block(blocks.pop())
+
+
+def all_units(program: Program) -> range:
+    """Experts included."""
+    return range(program.expert_units(program.layers - 1).stop)
+
+
 @contextmanager
-def resident(
-    device: Device, program: Program, file: ModelFile, kv_blocks: int
-) -> Iterator[tuple[Runner, list[int]]]:
-    """For a device that has no model yet. Yields a runner with every unit paged in, and its KV blocks."""
+def paged_in(device: Device, program: Program, file: ModelFile) -> Iterator[Runner]:
+    """For a device that has no model yet."""
     costs = device.costs(program, device.budget_bytes)
-    if costs.scratch_bytes + sum(costs.unit_bytes) + kv_blocks * costs.kv_block_bytes > device.budget_bytes:
+    if costs.scratch_bytes + sum(costs.unit_bytes) > device.budget_bytes:
         raise DeviceError(f"The budget of {device.name} is too small to try it in.")
     with ExitStack() as cleanup:
         device.resize_scratch(costs.scratch_bytes)
         cleanup.callback(device.resize_scratch, 0)
         cleanup.callback(device.trim)
         runner = cleanup.enter_context(closing(device.open(program, file)))
-        for unit in range(len(program.units)):
+        for unit in all_units(program):
             runner.page_in(unit)
             cleanup.callback(_evict, runner, unit)
-        blocks = []
-        for _ in range(kv_blocks):
-            blocks.append(runner.new_kv_block())
-            cleanup.callback(runner.free_kv_block, blocks[-1])
-        yield runner, blocks
+        yield runner
+
+
+@contextmanager
+def resident(device: Device, program: Program, file: ModelFile, _: int) -> Iterator[tuple[Runner, list[int]]]:
+    with paged_in(device, program, file) as runner:
+        yield runner, []
 
 
 def _evict(runner: Runner, unit: int) -> None:

@@ -14,6 +14,7 @@ from nexamux.backends.opencl.discovery import Found
 from nexamux.backends.opencl.driver import Driver, Pinned, abandon
 from nexamux.backends.opencl.expert_runner import ExpertRunner
 from nexamux.backends.opencl.failures import device_errors
+from nexamux.backends.opencl.features import Feature, features_of
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.shared import Shared
@@ -36,6 +37,7 @@ class OpenCLDevice:
         self.driver_version = found.handle.driver_version
         self.budget_bytes, self.notice = _fit(found, budget_bytes)
         self._budget = Budget.divide(self.budget_bytes)
+        self._faults: dict[Feature, str] = {}
         self._kernels: Kernels | None = None
         self._shared: Shared | None = None
         self._shared_memory = ExitStack()
@@ -65,7 +67,14 @@ class OpenCLDevice:
     def resize_scratch(self, scratch_bytes: int) -> None:
         """Nothing to do: scratch is one share of the budget, the same for every model."""
 
+    def refuse(self, feature: Feature, reason: str) -> None:
+        """From now on, no model that has it can be opened."""
+        self._faults[feature] = reason
+        self.notice = " ".join(filter(None, (self.notice, reason)))
+
     def open(self, program: Program, file: ModelFile) -> Runner:
+        if refused := features_of(program) & self._faults.keys():
+            raise DeviceError(self._faults[min(refused)])
         plan = Plan(program, self.budget_bytes)
         if not plan.runnable:
             raise DeviceError(f"A budget of {format_bytes(self.budget_bytes)} is too small for this model.")

@@ -12,9 +12,10 @@ import numpy as np
 import pyopencl as cl
 
 from nexamux.backends.activations import SPAN
-from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns, narrow_projections
+from nexamux.backends.opencl.features import Feature, features_of
+from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.ops import Activation, Attention, Convolution, DeltaNet, Experts, Linear, Rotate
+from nexamux.backends.ops import Activation, Attention, Experts, Linear
 from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, KVType, Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
@@ -37,7 +38,7 @@ class Recipe(NamedTuple):
 
 
 SHARED = Recipe("the kernels", ("common", "place", "sums", "norms", "candidates"))
-ROTATE = Recipe("the kernels for rotations", ("common", "sums", "hadamard", "rotate"))
+ROTATE = Recipe("the kernels for rotations and narrow matrices", ("common", "sums", "hadamard", "rotate"))
 RECURRENT = Recipe("the kernels for recurrent layers", ("common", "hadamard", "convolve", "delta"))
 ROUTING = Recipe("the kernels that choose experts", ("common", "pairs", "routing"))
 
@@ -155,9 +156,10 @@ class Kernels:
         if any(isinstance(op, Attention) for op in ops):
             for generated, size in ((True, sizes.attend_generated), (False, sizes.attend_prompt)):
                 self._program(attention_recipe(program.kv_type, generated), size)
-        if any(isinstance(op, Rotate) or (isinstance(op, Linear) and narrow_projections(op)) for op in ops):
+        features = features_of(program)
+        if Feature.ROTATIONS in features:
             self._program(ROTATE, self.group_size)
-        if any(isinstance(op, Convolution | DeltaNet) for op in ops):
+        if Feature.RECURRENCE in features:
             self._program(RECURRENT, self.recurrent_size)
 
     def of(self, recipe: Recipe, name: str, size: int) -> cl.Kernel:

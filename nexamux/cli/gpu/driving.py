@@ -13,9 +13,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from nexamux.backends.cpu.embedding import Embedding
-from nexamux.backends.device import Device, Run, Step
-from nexamux.backends.program import KV_BLOCK_TOKENS
+from nexamux.backends.device import Device, Step
 from nexamux.backends.stager import Stager
+from nexamux.backends.trials import Blocks, all_units
 from nexamux.cli.gpu.figures import KernelTime
 from nexamux.errors import DeviceError
 from nexamux.models import load_model
@@ -28,14 +28,14 @@ class Driven:
     def __init__(self, device: Device, file: ModelFile) -> None:
         network = load_model(file)
         self.program = network.program
-        self.units = range(len(self.program.units))
+        self.units = all_units(self.program)
         self.costs = device.costs(self.program, device.budget_bytes)
         device.resize_scratch(self.costs.scratch_bytes)
         self.runner = device.open(self.program, file)
         self.position = 0
         self._embedding = Embedding(file, network.embedding)
         self._resident: list[int] = []
-        self._blocks: list[int] = []
+        self._blocks = Blocks(self.runner, self.costs)
 
     def load(self) -> None:
         for unit in self.units[len(self._resident) :]:
@@ -61,20 +61,18 @@ class Driven:
         return True
 
     def begin(self, tokens: Sequence[int], generated: bool, candidates: int = 0) -> None:
-        while len(self._blocks) * KV_BLOCK_TOKENS < self.position + len(tokens):
-            self._blocks.append(self.runner.new_kv_block())
-        run = Run(self.position, len(tokens), self._blocks, generated, 1, candidates)
+        run = self._blocks.run(self.position, len(tokens), generated, candidates)
         self.runner.begin(Step([run], self._embedding.rows(tokens)))
         self.position += len(tokens)
 
     def step(
         self, tokens: Sequence[int], generated: bool = False, candidates: int = 0
     ) -> NDArray[np.float32]:
-        """The last token's logits. If the model is not loaded, it is streamed."""
+        """The last token's logits. If the model is not loaded, it is streamed, and must have no experts."""
         for start in range(0, len(tokens), self.costs.step_tokens):
             self.begin(tokens[start : start + self.costs.step_tokens], generated, candidates)
             if self._resident:
-                self.runner.run(0, len(self.units))
+                self.runner.run(0, len(self.program.units))
             else:
                 for unit in self.units:
                     self.runner.page_in(unit)
@@ -85,8 +83,7 @@ class Driven:
 
     def close(self) -> None:
         self.unload()
-        for block in self._blocks:
-            self.runner.free_kv_block(block)
+        self._blocks.close()
         self.runner.close()
 
 
