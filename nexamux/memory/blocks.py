@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from nexamux.backends.program import Store
 from nexamux.memory.ledger import Ledger
@@ -80,6 +81,7 @@ class Pool:
 
     def __init__(self, host: Ledger, staging: Staging) -> None:
         self._host = host
+        self._node_hosts: WeakKeyDictionary[Pager, Ledger] = WeakKeyDictionary()
         self._staging = staging
         self._idle: defaultdict[Pager, list[dict[Piece, Block]]] = defaultdict(lambda: [{} for _ in Worth])
         self._spilled: list[dict[Block, None]] = [{} for _ in Worth]  # in whole or in part
@@ -159,20 +161,31 @@ class Pool:
         for pager in [pager for pager, queues in self._idle.items() if not any(queues)]:
             del self._idle[pager]  # it may be a node that has left
 
+    def _host_of(self, piece: Piece) -> Ledger:
+        """What a cluster's node spills stays in that node's RAM."""
+        pager = piece.tenant.pager
+        if (budget := getattr(pager.device, "host_budget_bytes", None)) is None:
+            return self._host
+        return self._node_hosts.setdefault(pager, Ledger(budget))
+
     def _make_way(self, block: Block, piece: Piece, worth: Worth, expired_before: float) -> bool:
         """Spills the piece or drops something, unless the host is full of conversations still worth more."""
-        host = self._host
-        if worth is Worth.MAJOR:
+        host = self._host_of(piece)
+        if worth is Worth.MAJOR and host is self._host:
             self._staging.make_room(piece.size)
         if worth is not Worth.SPARE and piece.size <= host.free_bytes:
             self._spill(block, piece)
             return True
         if worth is Worth.MAJOR and piece.size <= host.budget_bytes:
-            block = next((spilled for queue in self._spilled for spilled in queue), block)
+            spilled = (other for queue in self._spilled for other in queue)
+            block = next((other for other in spilled if self._takes_room(other, host)), block)
         if block.worth is Worth.MAJOR and block.idle_since >= expired_before:
             return False
         self.drop(block)
         return True
+
+    def _takes_room(self, block: Block, host: Ledger) -> bool:
+        return any(piece.spilled is not None and self._host_of(piece) is host for piece in block.pieces)
 
     def _enqueue(self, block: Block) -> None:
         block.idle_since = time.monotonic()
@@ -213,7 +226,7 @@ class Pool:
 
     def _spill(self, block: Block, piece: Piece) -> None:
         tenant = piece.tenant
-        with self._host.charging(piece.size):
+        with self._host_of(piece).charging(piece.size):
             piece.spilled = tenant.runner.spill_kv_block(piece.handle)
         del self._idle[tenant.pager][block.worth][piece]
         self._spilled[block.worth][block] = None
@@ -223,7 +236,7 @@ class Pool:
 
     def _unspill(self, piece: Piece) -> None:
         piece.spilled = None
-        self._host.refund(piece.size)
+        self._host_of(piece).refund(piece.size)
         piece.tenant.spilled_bytes -= piece.size
 
     def _free(self, block: Block) -> None:
