@@ -15,5 +15,6 @@ step bash native/check.sh
 step ruff check
 step ruff format --check
 step mypy
+export OPENBLAS_NUM_THREADS=1 # its spinning threads would take the other test processes' cores
 # In their own order, the files that build the same kernels don't run at once.
 step pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
