@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from nexamux.text.formats import PYTHON_SPELLINGS, quoted
 from nexamux.text.stops import split_at
 
-BARE_KEY = r"""[^\s:=,{}\[\]()<>"'][^\n:=,{}\[\]()<>"']*"""
+BARE_KEY = r"""[^\s\x00-\x1f:=,{}\[\]()<>"'][^\x00-\x1f:=,{}\[\]()<>"']*"""
 
 _PUNCTUATION = {",": ", ", ":": ": ", "=": ": ", "{": "{", "[": "[", "}": "}", "]": "]", ")": "}"}
 _KEY = re.compile(f"{BARE_KEY}(?=[:=])")

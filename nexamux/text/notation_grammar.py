@@ -56,9 +56,8 @@ class NotationGrammar:
 
         kept: list[object] = []  # or an id could be used again
         values = {key: value(schema, 0) for key, schema in parameters.schemas.items()}
-        return self._rule(
-            f"{self._members(values, set(parameters.required), top=True)} {quoted(self._notation.close)}"
-        )
+        members = self._members(values, set(parameters.required), top=True)
+        return self._rule(f"{members} {quoted(self._notation.close)}")
 
     def _natively(self, schema: Mapping[str, Any], value: Callable[[object], str]) -> str:
         """Empty if it can't be done."""

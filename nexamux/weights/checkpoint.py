@@ -109,9 +109,8 @@ class Checkpoint:
             rows = rows if change.rows is None else change.rows[rows]
             if codes is None:
                 span = slice(int(rows.min()), int(rows.max()) + 1)
-                values = (
-                    _load(place, span)[rows - span.start].astype(np.float32).reshape(-1, *place.shape[1:])
-                )
+                stored = _load(place, span).reshape(-1, *place.shape[1:])
+                values = stored[rows - span.start].astype(np.float32)
             else:
                 values = (codes[rows].astype(np.float32) - 1) * self._scales[name]
             values = values if change.columns is None else values.take(change.columns, axis=1)
@@ -140,7 +139,7 @@ class Checkpoint:
     def _find_tensors(self, shards: list[Path], multimodal: bool) -> dict[str, _Place]:
         arch = "llama" if self.shape.arch == "bitnet-b1.58" else self.shape.arch
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], self.shape.layers)
-        places = {}
+        places, unused = {}, bert.UNUSED_TENSORS if arch == "bert" else _UNUSED
         for shard in shards:
             try:
                 with safe_open(shard, "numpy") as tensors:
@@ -149,20 +148,15 @@ class Checkpoint:
                 raise ModelError(f"{quoted(shard.name)} can't be read: {quoted(str(error), 200)}.") from error
             for source_name, tensor in slices.items():
                 own = _in_text_part(source_name) if multimodal else source_name
-                if (
-                    not own
-                    or _UNUSED.fullmatch(own)
-                    or (arch == "bert" and bert.UNUSED_TENSORS.fullmatch(own))
-                ):
+                if not own or unused.fullmatch(own):
                     continue
                 stem, dot, ending = bert.current_name(own).rpartition(".")
                 known_as = stem + _RENAMED.get(dot + ending, dot + ending)
                 name = names.get_name(known_as, try_suffixes=(".weight", ".bias", ".weight_scale"))
                 dims = tuple(tensor.get_shape())
                 dims = dims[::2] if len(dims) == 3 and dims[1] == 1 else dims  # a convolution's taps
-                places[name or _SUB_NORM.sub(r"blk.\1.\2", own)] = _Place(
-                    shard, source_name, tensor.get_dtype(), dims
-                )
+                place = _Place(shard, source_name, tensor.get_dtype(), dims)
+                places[name or _SUB_NORM.sub(r"blk.\1.\2", own)] = place
         return places
 
 

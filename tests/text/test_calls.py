@@ -368,6 +368,14 @@ def test_a_schema_is_enforced_in_the_models_own_notation(model, source, written)
         jsonschema.validate(it.read(chat, it.babble(chat, rng))[2][0][1], TREE)
 
 
+@pytest.mark.parametrize("name", ["Gemma 4", "Python"])
+def test_any_arguments_that_a_notation_allows_become_json(model, name):
+    it, rng = model(NATIVE[name], "control"), random.Random(0)
+    chat = it.chat(tools=[Tool("f", "", {"type": "object"})], forced_tool="f")
+    arguments = [it.read(chat, it.babble(chat, rng))[2][0][1] for _ in range(8)]
+    assert any(arguments)
+
+
 def test_a_notations_long_list_of_arguments_does_not_overflow_the_compilers_stack(model):
     it, keys = model(templates.PYTHON, "control"), {f"k{n}": {"type": "null"} for n in range(500)}
     tool = Tool("f", "", {"properties": keys, "required": list(keys)}, strict=True)

@@ -16,6 +16,10 @@ KEYS = {"self_attn.k_proj": (32, 64), "self_attn.k_norm": (16,), "self_attn.v_pr
 GEMMA = (
     NORMS | QUERIES | KEYS | MLP | {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}
 )
+LFM2 = {"conv.in_proj": (192, 64), "conv.conv": (64, 1, 3), "conv.out_proj": (64, 64)}
+LFM2 |= {"feed_forward.w1": (96, 64), "feed_forward.w3": (96, 64), "feed_forward.w2": (64, 96)}
+LFM2 |= {"operator_norm": (64,), "ffn_norm": (64,)}
+LFM2_SETTINGS = {"block_ff_dim": 100, "block_multiple_of": 32, "full_attn_idxs": []}
 
 
 def checkpoint(folder, architecture, layers, first=None, prefix="model.", **config):
@@ -100,11 +104,7 @@ def test_qwen_35s_key_heads_take_turns_among_its_value_heads(tmp_path, monkeypat
 
 
 def test_lfm2s_taps_stay_floats_and_its_width_is_worked_out(tmp_path):
-    layer = {"conv.in_proj": (192, 64), "conv.conv": (64, 1, 3), "conv.out_proj": (64, 64)}
-    layer |= {"feed_forward.w1": (96, 64), "feed_forward.w3": (96, 64), "feed_forward.w2": (64, 96)}
-    layer |= {"operator_norm": (64,), "ffn_norm": (64,)}
-    settings = {"block_ff_dim": 100, "block_multiple_of": 32, "full_attn_idxs": []}
-    source = checkpoint(tmp_path, "Lfm2ForCausalLM", [layer], {"embedding_norm": (64,)}, **settings)
+    source = checkpoint(tmp_path, "Lfm2ForCausalLM", [LFM2], {"embedding_norm": (64,)}, **LFM2_SETTINGS)
     file = served(tmp_path, TensorType.Q8_0)
     assert np.array_equal(values(file, "blk.0.shortconv.conv.weight"), source["layers.0.conv.conv"][:, 0])
 

@@ -17,6 +17,7 @@ from tests.model_files import write_tiny_model
 from tests.weights.checkpoints import write_checkpoint, write_sentence_files
 from tests.weights.mock_hub import TOKEN, MockHub
 from tests.weights.splitting import split
+from tests.weights.test_families import LFM2, LFM2_SETTINGS, checkpoint
 
 
 def resolve_only_loopback(host, *arguments, resolve=socket.getaddrinfo):
@@ -232,6 +233,13 @@ def test_a_gguf_that_cannot_be_served_is_not_kept(hub, models):
     with pytest.raises(NexaMuxError, match="OxiBonsai"):
         pull("maker/Turned", models)
     assert not list(models.iterdir())
+
+
+def test_a_model_with_tensors_too_narrow_to_quantize_is_pulled(hub, models):
+    checkpoint(
+        hub.repository("maker/Hybrid"), "Lfm2ForCausalLM", [LFM2], {"embedding_norm": (64,)}, **LFM2_SETTINGS
+    )
+    assert pull("maker/Hybrid", models).name == "Hybrid-Q8_0.gguf"
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub, models):
