@@ -25,11 +25,11 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_float_weights_give_the_reference_logits(device, tmp_path, variant):
+def test_float_weights_give_the_reference_logits(either, tmp_path, variant):
     path = write_tiny_model(tmp_path / "m.gguf", type=TensorType.F32, **VARIANTS[variant])
     expected = reference.logits(path, TOKENS)
     # Only the float16 KV is inexact.
-    assert np.abs(device_logits(device, path, TOKENS) - expected).max() < 5e-3 * np.abs(expected).max()
+    assert np.abs(device_logits(either, path, TOKENS) - expected).max() < 5e-3 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("weights", [*(kind.name for kind in TensorType), OLD_Q2])

@@ -1,5 +1,6 @@
 """The architectures with windows, state or experts, against the float64 pass and through the engine."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -7,10 +8,12 @@ import pytest
 
 from nexamux.backends.program import Store
 from nexamux.backends.select import open_device
+from nexamux.cli.inspect import inspect
 from nexamux.engine.engine import Engine
 from nexamux.engine.request import Sampling, Token
 from nexamux.memory.fit import smallest_budget
 from nexamux.models import load_model
+from nexamux.sizes import parse_size
 from nexamux.weights.file import ModelFile
 from tests import reference
 from tests.conftest import DEVICE_BUDGET
@@ -50,15 +53,22 @@ def test_float_weights_give_the_reference_logits(either, exact, family):
 
 
 @pytest.mark.parametrize("family", ["qwen35moe", "lfm2", "gemma4", "mistral3"])
-def test_logits_never_depend_on_the_chunk(cpu, packed, family):
-    first, *others = (stepped_logits(cpu, packed(family), chunk=chunk) for chunk in (1, 7, 64))
+def test_logits_never_depend_on_the_chunk(either, packed, family):
+    chunks = (1, 7, 64) if either.backend == "cpu" else (19, 64)
+    first, *others = (stepped_logits(either, packed(family), chunk=chunk) for chunk in chunks)
     assert all(np.array_equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("family", ["qwen35moe", "lfm2", "gemma4", "gemma4-moe", "phi3"])
-def test_the_engine_says_the_same_in_the_smallest_budget(packed, family):
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [
+        *(("cpu", family) for family in ("qwen35moe", "lfm2", "gemma4", "gemma4-moe", "phi3")),
+        *(pytest.param("opencl", family, marks=pytest.mark.opencl) for family in ("qwen35moe", "gemma4")),
+    ],
+)
+def test_the_engine_says_the_same_in_the_smallest_budget(packed, backend, family):
     def reply(budget):
-        with Engine(device := open_device("cpu", budget, 1), [packed(family)]) as engine:
+        with Engine(device := open_device(backend, budget, 1), [packed(family)]) as engine:
             engine.catalog.refresh()
             reply = Reply(
                 engine,
@@ -77,7 +87,7 @@ def test_the_engine_says_the_same_in_the_smallest_budget(packed, family):
     assert reply(smallest)[0] == roomy
 
 
-def test_layers_that_draft_later_tokens_are_skipped(cpu, exact, tmp_path):
+def test_layers_that_draft_later_tokens_are_skipped(cpu, tmp_path):
     path = write_tiny_model(tmp_path / "m.gguf", "qwen35", "F16", layers=3, draft_layers=1)
     assert load_model(ModelFile(path)).program.layers == 2
     assert gap(reference.logits(path, TOKENS[:20]), stepped_logits(cpu, path, TOKENS[:20])) < 2e-3
@@ -113,3 +123,15 @@ def test_a_window_that_holds_the_whole_context_is_none(tmp_path, window, kept):
 def test_the_files_context_chooses_longropes_factors(tmp_path, context, largest_divisor):
     [rope] = program_of(tmp_path, "phi3", metadata={"phi3.context_length": context}).first_pairs
     assert rope.frequencies[-1] == pytest.approx(1e4 ** (-46 / 48) / largest_divisor)
+
+
+def test_inspect_counts_experts_windows_and_state(packed, capsys):
+    for family in ("qwen35moe", "phi3"):
+        inspect(str(packed(family)), backend="cpu")
+    hybrid, windowed = capsys.readouterr().out.split("Name ")[1:]
+    assert "3 layers, 3 of 8 experts, Hadamard-rotated" in hybrid
+    # Two layers, of 8 heads of 64 x 64 floats and 3 earlier inputs of 768.
+    assert "Recurrent state  274 KiB" in hybrid
+    resident = parse_size(re.search(r"With no paging +([\d.]+ \w+)", hybrid)[1])
+    assert resident > packed("qwen35moe").stat().st_size
+    assert "for the last 40 tokens" in windowed and "for 1,024 tokens" not in windowed
