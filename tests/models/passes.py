@@ -18,13 +18,19 @@ def stepped_logits(device, path, tokens=TOKENS, chunk=7):
     with closing(ModelFile(path)) as file:
         network = load_model(file)
         embedding, rows = Embedding(file, network.embedding), []
-        with loaded(device, network.program, file) as model:
+        program = network.program
+        experts = [unit for layer in range(program.layers) for unit in program.expert_units(layer)]
+        with loaded(device, program, file) as model:
+            for unit in experts:
+                model.runner.page_in(unit)
             chunk = min(chunk, model.costs.step_outputs)
             for generated, some in enumerate((tokens[:_PROMPT_TOKENS], tokens[_PROMPT_TOKENS:])):
                 for start in range(0, len(some), chunk):
                     rows.append(
                         model.step(Part(0, embedding.rows(some[start : start + chunk]), generated > 0))
                     )
+            for unit in experts:
+                model.runner.evict(unit)
         return np.concatenate(rows)
 
 

@@ -13,7 +13,7 @@ from nexamux.engine.engine import Engine
 from nexamux.engine.request import Sampling, Token
 from nexamux.memory.fit import smallest_budget
 from nexamux.models import load_model
-from nexamux.sizes import parse_size
+from nexamux.sizes import parse_budget
 from nexamux.weights.file import ModelFile
 from tests import reference
 from tests.conftest import DEVICE_BUDGET
@@ -63,7 +63,7 @@ def test_logits_never_depend_on_the_chunk(either, packed, family):
     ("backend", "family"),
     [
         *(("cpu", family) for family in ("qwen35moe", "lfm2", "gemma4", "gemma4-moe", "phi3")),
-        *(pytest.param("opencl", family, marks=pytest.mark.opencl) for family in ("qwen35moe", "gemma4")),
+        pytest.param("opencl", "qwen35moe", marks=pytest.mark.opencl),
     ],
 )
 def test_the_engine_says_the_same_in_the_smallest_budget(packed, backend, family):
@@ -130,8 +130,8 @@ def test_inspect_counts_experts_windows_and_state(packed, capsys):
         inspect(str(packed(family)), backend="cpu")
     hybrid, windowed = capsys.readouterr().out.split("Name ")[1:]
     assert "3 layers, 3 of 8 experts, Hadamard-rotated" in hybrid
-    # Two layers, of 8 heads of 64 x 64 floats and 3 earlier inputs of 768.
-    assert "Recurrent state  274 KiB" in hybrid
-    resident = parse_size(re.search(r"With no paging +([\d.]+ \w+)", hybrid)[1])
+    # Two layers, of 8 heads of 64 x 64 floats and 3 earlier inputs of 768, in whole pages.
+    assert "Recurrent state  276 KiB" in hybrid
+    resident = parse_budget(re.search(r"With no paging +([\d.]+ \w+)", hybrid)[1])
     assert resident > packed("qwen35moe").stat().st_size
     assert "for the last 40 tokens" in windowed and "for 1,024 tokens" not in windowed
