@@ -58,22 +58,6 @@ def test_scores_are_the_same_alone_batched_paused_and_in_the_smallest_budget(fol
             assert engine.status().devices[0].peak_bytes <= budget
 
 
-@pytest.mark.parametrize("name", ["qwen35", "gemma3"])
-def test_guessing_saves_steps_and_changes_nothing(folder, name):
-    sampling = Sampling(temperature=0.6, seed=2, logit_bias={65: 30.0, 66: 30.0})
-    results = []
-    for speculate in (False, True):
-        with serve(folder / f"{name}.gguf", 64 * MIB, speculate=speculate) as engine:
-            runner, steps = engine.catalog.find(name).parts[0].runner, []
-            runner.begin = lambda step, begin=runner.begin, steps=steps: (steps.append(step), begin(step))
-            reply = Reply(engine, name, PROMPT[:20], max_tokens=120, sampling=sampling, top_logprobs=2)
-            reply.tokens()
-            results.append((reply.seen, len(steps)))
-    (plain, plain_steps), (guessed, guessed_steps) = results
-    assert guessed == plain
-    assert guessed_steps < plain_steps - 10
-
-
 @pytest.mark.parametrize("name", ["qwen35", "mistral"])
 def test_a_scored_prompt_is_read_from_its_start_whatever_is_stored(folder, name):
     with serve(folder / f"{name}.gguf", 4 * MIB) as engine:

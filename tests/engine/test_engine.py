@@ -186,6 +186,15 @@ def test_a_file_cut_short_under_the_kernels_is_survived(folder, tmp_path):
 
 @pytest.mark.parametrize("temperature", [0, 0.6])
 def test_guessing_saves_steps_and_changes_nothing(folder, backend, temperature):
+    check_guessing(folder, backend, temperature)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma3"])
+def test_so_it_does_with_a_state_or_a_window(tmp_path, family):
+    check_guessing(write_tiny_model(tmp_path / "a.gguf", family), "cpu", 0.6)
+
+
+def check_guessing(folder, backend, temperature):
     # With two tokens to choose from, the text repeats itself often, but not always.
     sampling = Sampling(temperature=temperature, seed=2, logit_bias={65: 30.0, 66: 30.0})
     results = []
