@@ -17,8 +17,8 @@ from nexamux.backends.trials import (
     identity_of,
     keep_outcome,
     outcome_path,
+    paged_in,
     random_weights,
-    resident,
 )
 from nexamux.errors import DeviceError
 from nexamux.sizes import MIB
@@ -94,11 +94,10 @@ def _measure(device: Device, small: tuple[int, int], large: tuple[int, int] | No
 
 
 class _Trial:
-    def __init__(self, runner: Runner, width: int, step_tokens: int, kv_blocks: list[int]) -> None:
+    def __init__(self, runner: Runner, width: int, step_tokens: int) -> None:
         self.step_tokens = step_tokens
         self._runner = runner
         self._hidden = np.random.default_rng(0).standard_normal((step_tokens, width), np.float32)
-        self._kv_blocks = kv_blocks
 
     def step_seconds(self, tokens: int, layers: int) -> float:
         return best_seconds(partial(self._step, tokens, layers))
@@ -120,7 +119,7 @@ class _Trial:
         self._step(1, 1)
 
     def _step(self, tokens: int, layers: int) -> None:
-        self._runner.begin(Step([Run(0, tokens, self._kv_blocks, tokens == 1, 0)], self._hidden[:tokens]))
+        self._runner.begin(Step([Run(0, tokens, (), tokens == 1, 0)], self._hidden[:tokens]))
         self._runner.run(0, layers)
         self._runner.finish()
 
@@ -139,8 +138,8 @@ def _trial(device: Device, layers: int, side: int) -> Iterator[_Trial]:
     with random_weights({str(index): (side, side) for index in range(layers * _OPS_A_LAYER)}) as file:
         program = _program(file, layers, side)
         tokens = device.costs(program, device.budget_bytes).step_tokens
-        with resident(device, program, file, 0) as (runner, blocks):
-            yield _Trial(runner, side, tokens, blocks)
+        with paged_in(device, program, file) as runner:
+            yield _Trial(runner, side, tokens)
 
 
 def _program(file: ModelFile, layers: int, side: int) -> Program:

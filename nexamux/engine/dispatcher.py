@@ -5,8 +5,6 @@ has ranges, each with its share of the replies and a chunk of the prompts, so th
 """
 
 import sys
-from collections.abc import Callable
-from functools import cache
 from typing import Generic
 
 from nexamux.engine.flights import Flights, Leg
@@ -29,6 +27,8 @@ class Dispatcher(Generic[S]):
         self._seated: dict[Spread, tuple[Tenant, ...]] = {}  # where each model is in the turns
         # A model that must pause sequences in flight, and their models, which start nothing until it has.
         self._owed: dict[Spread, set[Spread]] = {}
+        self._admitting: Spread | None = None
+        self._plans: dict[Spread, Plan[S] | None] = {}  # of one call to `plan`
 
     def arrive(self, model: Spread) -> None:
         for part in self._seated.get(model, ()):
@@ -40,31 +40,40 @@ class Dispatcher(Generic[S]):
             turns.spend(leg.flight.model, leg.seconds)
 
     def spend_locally(self, model: Spread, seconds: float) -> None:
-        """For a model that has ranges on this machine's devices."""
+        """For a model that has a range on this machine's CPU."""
         for part in self._seated.get(model, ()):
-            if not part.pager.remote:
+            if part.pager.device.backend == "cpu" and not part.pager.remote:
                 self._turns[part.pager].spend(model, seconds)
 
     def plan(self) -> Plan[S] | None:
         """A plan that can be carried out now, and must be."""
         self._seat()
-        plan_for = cache(self._plan_for)
+        try:
+            return self._choose()
+        finally:
+            self._plans.clear()
+
+    def _choose(self) -> Plan[S] | None:
+        # An admission is followed by its step, or two models could pause each other's for ever.
+        admitting, self._admitting = self._admitting, None
+        if admitting and admitting in self._seated and (plan := self._take(admitting)):
+            return plan
         for model, victims in list(self._owed.items()):
             if model not in self._seated:
                 del self._owed[model]
             elif not (victims & self._flights.by_model.keys() or self._is_behind(model)):
                 del self._owed[model]
-                if plan := self._clear(model, plan_for(model)):
+                if plan := self._take(model):
                     return plan
         for pager, turns in self._turns.items():
             if self._flights.starting_on(pager):
                 continue
             crowded = self._is_crowded(pager)
             for model in turns.order(not crowded):
-                if model.parts[0].pager is pager and self._may_start(model, plan_for):  # noqa: SIM102
-                    if plan := self._clear(model, plan_for(model)):
-                        return plan
-                if crowded and self._wants(model, plan_for):
+                may_start = model.parts[0].pager is pager and self._may_start(model)
+                if may_start and (plan := self._take(model)):
+                    return plan
+                if crowded and self._wants(model):
                     break  # the next would evict it, or take the turn that it waits for
         return None
 
@@ -90,15 +99,15 @@ class Dispatcher(Generic[S]):
         models = self._turns[pager].models
         return len(models) > 1 and not fit_together(models, pager)
 
-    def _wants(self, model: Spread, plan_for: Callable[[Spread], Plan[S] | None]) -> bool:
-        return model in self._flights.by_model or bool(plan_for(model))
+    def _wants(self, model: Spread) -> bool:
+        return model in self._flights.by_model or bool(self._plan_for(model))
 
-    def _may_start(self, model: Spread, plan_for: Callable[[Spread], Plan[S] | None]) -> bool:
+    def _may_start(self, model: Spread) -> bool:
         if self._is_behind(model) or any(model in victims for victims in self._owed.values()):
             return False
         for part in model.parts[1:]:
             holder = self._is_crowded(part.pager) and self._turns[part.pager].holder(False)
-            if holder and holder is not model and self._holds_all(holder) and self._wants(holder, plan_for):
+            if holder and holder is not model and self._holds_all(holder) and self._wants(holder):
                 return False
         return True
 
@@ -107,20 +116,24 @@ class Dispatcher(Generic[S]):
         pagers = (part.pager for part in model.parts)
         return all(self._turns[pager].holder(False) is model for pager in pagers if self._is_crowded(pager))
 
-    def _clear(self, model: Spread, plan: Plan[S] | None) -> Plan[S] | None:
-        if not plan:
+    def _take(self, model: Spread) -> Plan[S] | None:
+        if not (plan := self._plan_for(model)):
             return None
         if victims := {sequence.model for sequence in plan.paused if sequence.writes}:
             self._owed[model] = victims
             return None
-        if plan.work:
+        if plan.admitted:
+            self._admitting = model
+        else:
             for part in model.parts:
                 self._turns[part.pager].begin(model)
         return plan
 
     def _plan_for(self, model: Spread) -> Plan[S] | None:
-        plan = self._share_for(model)
-        return plan if plan and self._flights.is_fetched(model) else None
+        if model not in self._plans:
+            plan = self._share_for(model)
+            self._plans[model] = plan if plan and self._flights.is_fetched(model) else None
+        return self._plans[model]
 
     def _share_for(self, model: Spread) -> Plan[S] | None:
         ranges = len(model.parts)

@@ -3,23 +3,27 @@
 A step is a small state machine. A range on this machine is run there and then. One on another is sent, and
 the step goes on when its future is done. A device answers in the order in which it was asked, so a model's
 steps land in the order in which they began.
+
+Where a machine has several GPUs, a range is left running on one while another is given work. It is waited
+for when its device is next needed, or when there is nothing else to do.
 """
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, cast
 from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nexamux.backends.device import Run, Step
+from nexamux.backends.device import Run, Runner, Step
 from nexamux.backends.remote import Outcome, RemoteDevice, RemoteRunner
 from nexamux.engine.runs import prepare
 from nexamux.engine.scheduler import Plan, S
-from nexamux.errors import NexaMuxError
+from nexamux.errors import DeviceError, NexaMuxError
 from nexamux.memory.memory import Memory
 from nexamux.memory.pager import Pager
 from nexamux.memory.spread import Spread
@@ -54,7 +58,7 @@ class Flight(Generic[S]):
 
 @dataclass(slots=True)
 class Leg(Generic[S]):
-    """One range of a step, on another machine."""
+    """One range of a step, on a device that is working on its own."""
 
     flight: Flight[S]
     pager: Pager
@@ -71,6 +75,7 @@ class Flights(Generic[S]):
         self._wake = wake
         self._legs: dict[Pager, deque[Leg[S]]] = {}  # oldest first, and never empty
         self._answered: deque[Pager] = deque()
+        self._running: dict[Pager, Callable[[], None]] = {}  # local devices, and what waits for each
         self._watched: WeakSet[Future[None]] = WeakSet()
         self.by_model: dict[Spread, list[Flight[S]]] = {}  # oldest first, and never empty
 
@@ -109,7 +114,7 @@ class Flights(Generic[S]):
         """Takes a step as far as it goes without waiting. Returns whether it has landed."""
         for part in flight.model.parts[flight.at :]:
             pager = part.pager
-            if self._memory.remote and flight.at:
+            if self._memory.concurrent and flight.at:
                 if pager.busy_kv_bytes > max(part.kv_room_beside_pins, part.kv_room_without_pins):
                     raise CrowdedOutError
                 pager.select(part, busy)
@@ -118,6 +123,10 @@ class Flights(Generic[S]):
                 runner = pager.start(Step(flight.runs[flight.at], flight.values))
                 if pager.remote:
                     self._await(Leg(flight, pager, cast(RemoteRunner, runner).submit(), self._clock()))
+                    return False
+                if self._memory.concurrent and pager.device.backend != "cpu":
+                    self._await(leg := Leg(flight, pager, Future(), self._clock()))
+                    pager.finish_step = self._running[pager] = partial(self._finish_leg, leg, runner)
                     return False
                 flight.values = runner.finish()
             flight.at += 1
@@ -129,6 +138,12 @@ class Flights(Generic[S]):
         flights.remove(flight)
         if not flights:
             del self.by_model[flight.model]
+
+    def wait_for_a_gpu(self) -> bool:
+        """For the one on this machine that has been running longest. Returns whether any was."""
+        if finish_step := next(iter(self._running.values()), None):
+            finish_step()
+        return bool(finish_step)
 
     def done_legs(self) -> Iterator[Leg[S]]:
         while self._answered:
@@ -144,8 +159,9 @@ class Flights(Generic[S]):
 
     def take(self, leg: Leg[S]) -> None:
         """Raises what the device met with."""
-        with leg.pager:
-            values, paging_seconds = leg.future.result()
+        if isinstance(error := leg.future.exception(), DeviceError):
+            leg.pager.fault = error
+        values, paging_seconds = leg.future.result()
         flight = leg.flight
         if not flight.abandoned:
             flight.values, flight.at = values, flight.at + 1
@@ -161,10 +177,20 @@ class Flights(Generic[S]):
 
     def flush(self) -> None:
         """Sends what was asked of the nodes that have no step coming to carry it."""
+        if not self._memory.remote:
+            return
         carried = {part.pager for model in self.by_model for part in model.parts}
         for pager in self._memory.pagers:
             if pager.remote and not (pager.lost or pager in carried):
                 cast(RemoteDevice, pager.device).flush()
+
+    def _finish_leg(self, leg: Leg[S], runner: Runner) -> None:
+        leg.pager.finish_step = None
+        del self._running[leg.pager]
+        try:
+            leg.future.set_result(Outcome(runner.finish().copy()))
+        except Exception as error:
+            leg.future.set_exception(error)
 
     def _await(self, leg: Leg[S]) -> None:
         pager = leg.pager

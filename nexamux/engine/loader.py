@@ -47,6 +47,10 @@ class Loader:
         self._selected = selected
         self.loads: list[Load] = []
 
+    @property
+    def models(self) -> set[Spread]:
+        return {load.model for load in self.loads}
+
     def advance(self) -> bool:
         """Takes one slice of the oldest load that need not wait. Returns whether there was one."""
         load = next(filter(self._can_go_on, self.loads), None)
@@ -81,6 +85,8 @@ class Loader:
                     with pager:
                         future.result()
             return True
+        if model.warming and model.stranded:
+            return True  # another is made if it is still needed
         load.sent = {}
         user_model.check_room(1, 1 if user_model.pooling else 2)
         if not model.warming:

@@ -104,7 +104,7 @@ def _placements(copy: Spread, replica: int) -> list[Placement]:
     placements, first = [], 0
     for part in parts:
         device, stop = pagers.index(part.pager), first + len(part.unit_bytes)
-        resident_bytes = part.bytes_of(part.resident.copy())
+        resident_bytes = part.resident_bytes
         placements.append(
             Placement(device, first, stop, resident_bytes, part.kv_bytes, part.paged_in_bytes, replica)
         )
@@ -113,8 +113,9 @@ def _placements(copy: Spread, replica: int) -> list[Placement]:
 
 
 def _tiers(staging: Staging, part: Tenant) -> list[Tier]:
-    resident = part.resident.copy()
-    return [
-        "device" if unit in resident else "host" if staging.holds(part, unit) else "file"
-        for unit in range(len(part.unit_bytes))
-    ]
+    def tier(unit: int) -> Tier:
+        if unit in part.resident:
+            return "partly" if part.lacks_experts(unit) else "device"
+        return "host" if staging.holds(part, unit) else "file"
+
+    return list(map(tier, range(len(part.unit_bytes))))

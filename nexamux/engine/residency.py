@@ -56,7 +56,7 @@ class Residency:
         """Gives back what is due. Returns the seconds until more may be."""
         self._pins.drop_retired()
         for each in list(self._memory.models):
-            if served(each).retired and each not in self._busy:
+            if each not in self._busy and served(each).retired:
                 self.forget(each, "its file is gone or changed")
         waits = []
         for model in [model for model in self._loaded if not (self._is_busy(model) or model.pinned)]:

@@ -5,7 +5,7 @@ model whose copies are all in use gets another on free nodes, and no request wai
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import inf
 from typing import Generic
 from weakref import WeakKeyDictionary, WeakSet
@@ -82,7 +82,7 @@ class Router(Generic[S]):
                 self._move(sequence, copy)
         return new
 
-    def sweep(self, now: float) -> float:
+    def sweep(self, now: float, loading: Collection[Spread]) -> float:
         """Drops the copies that are lost, crowded out or idle. Returns the seconds until one may be."""
         wait, busy = inf, self._scheduler.busy
         for origin in list(self._replicated):
@@ -92,7 +92,7 @@ class Router(Generic[S]):
                 if copy.spare != (copy is not kept):
                     copy.spare = copy is not kept
                     copy.label_parts()
-                if copy is kept or copy in busy or (copy.warming and not copy.stranded):
+                if copy is kept or copy in busy or copy in loading:
                     continue
                 due = self._used_at.get(copy, -inf) + REPLICA_SECONDS
                 if copy not in live or now >= due or copy.lacks_layers > kept.lacks_layers:

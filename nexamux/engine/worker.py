@@ -16,7 +16,6 @@ from nexamux.engine.generation import Generation
 from nexamux.engine.loader import Load, Loader
 from nexamux.engine.membership import Membership
 from nexamux.engine.meters import charge_time
-from nexamux.engine.model import served
 from nexamux.engine.placer import Placer
 from nexamux.engine.residency import Residency
 from nexamux.engine.router import Router
@@ -61,9 +60,9 @@ class Worker:
         self._load_pins()
 
     def advance(self) -> bool:
-        """Takes in what nodes have done, and starts one step and one slice of a load. Returns whether there
-        was either to start."""
-        if self._memory.remote:
+        """Takes in what devices have done, and starts one step and one slice of a load. Returns whether
+        there may be more to do before it is woken."""
+        if self._memory.concurrent:
             self._collect()
         if plan := self._plan():
             self._carry_out(plan)
@@ -72,7 +71,7 @@ class Worker:
             self.restart_clock()
         elif not plan:
             self._flights.flush()
-            return False
+            return self._flights.wait_for_a_gpu()
         return True
 
     def restart_clock(self) -> None:
@@ -90,7 +89,7 @@ class Worker:
             wait = 0
         self._attend_to_faults()
         if self._memory.remote:
-            wait = min(wait, self._router.sweep(now), self.membership.sweep(now))
+            wait = min(wait, self._router.sweep(now, self._loader.models), self.membership.sweep(now))
         return _HELD_SLEEP_SECONDS if self._scheduler.sequences else min(wait, _LONGEST_SLEEP_SECONDS)
 
     def stop(self, error: DeviceError) -> None:
@@ -106,10 +105,11 @@ class Worker:
 
     def _plan(self) -> Plan[Generation] | None:
         now = time.monotonic()
-        self._settle(now)
+        if self._placer.waiting:
+            self._settle(now)
         if self._scheduler.sequences:
             self._placer.regrow(now)  # after `settle`, or what fits nowhere could be tried for ever
-        if not self._memory.remote:
+        if not self._memory.concurrent:
             return self._scheduler.plan()
         for replica in self._router.settle(now):
             self._loader.loads.append(load := Load(replica))
@@ -118,12 +118,11 @@ class Worker:
         return self._dispatcher.plan()
 
     def _settle(self, now: float) -> None:
-        if self._placer.waiting:
-            for generation in self._placer.settle(now):
-                if not self.membership.expects_nodes:
-                    if generation.writes:
-                        self._flights.abandon(generation.model)
-                    generation.fail(no_room(self._memory, generation.model, len(generation.tokens)))
+        for generation in self._placer.settle(now):
+            if not self.membership.expects_nodes:
+                if generation.writes:
+                    self._flights.abandon(generation.model)
+                generation.fail(no_room(self._memory, generation.model, len(generation.tokens)))
 
     def _note_loaded(self, replica: Spread, done: Future[None]) -> None:
         self._router.note_loaded(replica, time.monotonic(), failed=bool(done.exception()))
@@ -137,15 +136,18 @@ class Worker:
 
     @contextmanager
     def _selected(self, model: Spread) -> Iterator[None]:
-        with self._failures_of(model):
+        try:
             self._select(model)
             yield
+        except Exception as cause:
+            raise self._recover(model, cause) from None
 
     def _carry_out(self, plan: Plan[Generation]) -> None:
         kv, history = self._memory.kv, self._memory.history
-        model = (plan.admitted or plan.work[0].sequence).model
+        first = plan.admitted or plan.work[0].sequence
+        model = first.model
         started, paging = time.monotonic(), history.paging_seconds
-        with suppress(NexaMuxError), self._failures_of(model):
+        try:
             for generation in plan.paused:
                 kv.release(generation)
             self._select(model)
@@ -155,22 +157,26 @@ class Worker:
                     admitted.note_admission()
                 now = time.monotonic()
                 self._charge_time([admitted], self._timed_until, now, now - started)
-                self.residency.touch(served(model), now)
+                self.residency.touch(first.served, now)
             else:
-                embed = partial(served(model).embedding.rows, lengths=(work.count for work in plan.work))
+                embed = partial(first.served.embedding.rows, lengths=(work.count for work in plan.work))
                 self._proceed(self._flights.launch(plan, self._timed_until, embed), started, paging)
+        except Exception as cause:
+            self._recover(model, cause)
 
     def _collect(self) -> None:
         for leg in self._flights.done_legs():
             self._dispatcher.note(leg)
             flight = leg.flight
             if flight.abandoned:
-                with suppress(NexaMuxError):  # a lost node is still noted
+                with suppress(Exception):  # a lost node is still noted
                     self._flights.take(leg)
                 continue
-            with suppress(NexaMuxError), self._failures_of(flight.model):
+            try:
                 self._flights.take(leg)
                 self._proceed(flight, time.monotonic(), self._memory.history.paging_seconds)
+            except Exception as cause:
+                self._recover(flight.model, cause)
             if flight.at == len(flight.model.parts):
                 self._remove_finished()
                 self._rest_if_done()
@@ -184,13 +190,14 @@ class Worker:
             self._land(flight)
         seconds = time.monotonic() - started
         flight.busy_seconds = max(flight.busy_seconds, seconds - paging)
-        if self._memory.remote:
+        if self._memory.concurrent:
             self._dispatcher.spend_locally(flight.model, seconds)
         if landed:
             self._scheduler.record(flight.plan, flight.busy_seconds + paging, paging)
 
     def _land(self, flight: Flight[Generation]) -> None:
-        model, kv, works = served(flight.model), self._memory.kv, flight.plan.work
+        kv, works = self._memory.kv, flight.plan.work
+        model = works[0].sequence.served
         if model.file.changed():
             raise ModelError("Its file changed while it was in use.")
         now = time.monotonic()
@@ -232,38 +239,30 @@ class Worker:
             self._load_pins()
 
     def _load_pins(self) -> None:
-        loading = {load.model for load in self._loader.loads}
+        loading = self._loader.models
         self._loader.loads += [Load(pin) for pin in self.residency.pins_not_resident() if pin not in loading]
 
-    @contextmanager
-    def _failures_of(self, model: Spread) -> Iterator[None]:
-        """On a failure, ends the model's requests and drops all of it, so that its next one starts clean."""
-        try:
-            yield
-        except (DeviceFullError, CrowdedOutError):
-            self._flights.abandon(model)
+    def _recover(self, model: Spread, cause: Exception) -> NexaMuxError:
+        """From a failure. Unless a device is to blame, ends the model's requests and drops all of it, so
+        that its next one starts clean."""
+        error = (
+            cause if isinstance(cause, NexaMuxError) else DeviceError("A step failed; see the daemon's log.")
+        )
+        node_lost = any(part.pager.remote and part.pager.fault for part in model.parts)
+        self._flights.abandon(model)
+        if node_lost or isinstance(cause, DeviceFullError | CrowdedOutError):
             self._attend_to_faults()  # nothing is lost, and the step is planned again in what is left
-            raise
-        except Exception as cause:
-            error = (
-                cause
-                if isinstance(cause, NexaMuxError)
-                else DeviceError("A step failed; see the daemon's log.")
-            )
-            self._flights.abandon(model)
-            if any(part.pager.remote and part.pager.fault for part in model.parts):
-                self._attend_to_faults()  # its requests carry on elsewhere
-                raise error from None
-            log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
-            self._attend_to_faults()
-            for generation in self._scheduler.sequences:
-                if generation.model is model:
-                    self._memory.kv.release(generation)
-                    if not (generation.parked and (model.stranded or not self._memory.remote)):
-                        generation.fail(error)
-            self._remove_finished()
-            self.residency.forget(model, "the model failed")
-            raise error from None
+            return error
+        log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
+        self._attend_to_faults()
+        for generation in self._scheduler.sequences:
+            if generation.model is model:
+                self._memory.kv.release(generation)
+                if not (generation.parked and model.stranded):  # those are bound for other devices
+                    generation.fail(error)
+        self._remove_finished()
+        self.residency.forget(model, "the model failed")
+        return error
 
     def _attend_to_faults(self) -> None:
         for pager in self._memory.pagers:

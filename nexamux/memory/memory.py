@@ -35,6 +35,8 @@ class Memory:
         self.usable = list(range(len(devices) - standby))  # in `pagers`; only nodes can all be lost
         self.awaited: dict[int, Pager] = {}  # lost nodes that may yet be replaced
         self.remote = any(pager.remote for pager in self.pagers)
+        gpus = sum(self.pagers[at].device.backend == "opencl" for at in self.usable)
+        self.concurrent = self.remote or gpus > 1  # several steps may be in flight
         self.alone = len(devices) == 1 and not self.remote  # so nothing ever moves
         self.models: dict[Spread, None] = {}  # that may hold memory, or are pinned
 
@@ -49,7 +51,7 @@ class Memory:
         if self.shares and not lost:
             self.shares.append(sum(self.shares) / len(self.shares))
         self.pagers[at : at + 1] = [Pager(device, self.kv, self.staging, self.history)]
-        self.remote, self.alone = True, False
+        self.remote, self.concurrent, self.alone = True, True, False
         self.usable = sorted([*self.usable, at])
         self.awaited = {other: pager for other, pager in self.awaited.items() if other != at}
 

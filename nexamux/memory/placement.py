@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from mmap import PAGESIZE
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,13 +80,7 @@ class Offer:
 
     def kv_bytes(self, tokens: int, first: int | None = None) -> Table:
         """No less than a range is charged. With `first`, only that row."""
-        blocks = []
-        for store, before in zip(Store, self.anatomy.stores_before, strict=True):
-            exact = _differences(before) if first is None else before - before[first]
-            whole = self.costs.block_bytes(store)
-            blocks.append(np.minimum(exact + max(whole - before[-1], PAGESIZE), whole) * (exact > 0))
-        each = (Footprint(*unit, self.anatomy.window).bytes_for(tokens) for unit in _ONE_BYTE_A_STORE)
-        return np.array(sum(count * block for count, block in zip(each, blocks, strict=True)))
+        return _kv_bytes(self.anatomy, self.costs, tokens, first)
 
     def can_run(self, tokens: int, first: int | None = None) -> Table:
         fits = self.kv_bytes(tokens, first) <= self.budget_bytes - working_bytes(self.costs)
@@ -94,7 +88,7 @@ class Offer:
 
     def excess_bytes(self, tokens: int) -> Table:
         """Of weights that don't fit beside the KV."""
-        needed = self._weights(self.anatomy.experts) + self.kv_bytes(tokens) + self.costs.scratch_bytes
+        needed = _weights(self.anatomy, self.costs).held + self.kv_bytes(tokens) + self.costs.scratch_bytes
         return np.array(np.maximum(needed - self.budget_bytes, 0))
 
     def allowed(self, tokens: int, stream: bool) -> Table:
@@ -105,34 +99,53 @@ class Offer:
         """What a range adds to a typical request. Infinite where it is not allowed."""
         assert self.speed
         speed, anatomy, costs = self.speed, self.anatomy, self.costs
-        held, read = self._weights(anatomy.experts), self._weights(anatomy.used_experts)
+        layers, held, experts, read, read_by_prompts = _weights(anatomy, costs)
         kv, excess = self.kv_bytes(tokens), self.excess_bytes(tokens)
         streamed = (excess + working_bytes(costs) - costs.scratch_bytes) * (excess > 0)
-        # Experts give up their room first, and a token misses only those that it uses.
-        units = anatomy.sums(costs.unit_bytes)
-        spared = np.minimum(streamed, held - units) * (held - read) / np.maximum(held - units, 1)
-        step = (
-            anatomy.sums(np.ones(anatomy.cuts[-1])) * speed.layer_seconds + _HOP_SECONDS + speed.hop_seconds
-        )
+        # Experts give up their room first, and a token misses only those that it uses. Which those are is
+        # asked at every layer.
+        spared = np.minimum(streamed, experts) * (held - read) / np.maximum(experts, 1)
+        trips = 1 + layers * (spared > 0)
+        step = layers * speed.layer_seconds + _HOP_SECONDS + trips * speed.hop_seconds
         link = 2 * anatomy.token_bytes * speed.link_seconds_per_byte
         upload = 1 / speed.upload_bytes_per_second
         decode = step + link + (streamed - spared) * upload + (read + kv / 2) / speed.read_bytes_per_second
-        layers_read = read - units + anatomy.sums(costs.unit_bytes[: anatomy.cuts[-1]])
         prefill = (step + streamed * upload) / costs.step_tokens + link
-        prefill += (layers_read + kv / 4) / speed.prefill_bytes_per_second
+        prefill += (read_by_prompts + kv / 4) / speed.prefill_bytes_per_second
         room, size = max(1, self.budget_bytes - costs.scratch_bytes), np.maximum(held + kv, 1)
         displaced = np.clip(self.taken_bytes + size - room, 0, self.taken_bytes)
         slowing = 1 + _CROWDING * np.minimum(1, size / room) + _DISPLACING * displaced / size
         seconds = (tokens / 2 * prefill + _REPLY_TOKENS * decode) * slowing * (1 + self.load)
         return np.where(self.allowed(tokens, stream), seconds, np.inf)
 
-    def _weights(self, experts: Table) -> Table:
-        """With so many of each layer's experts."""
-        units = self.anatomy.sums(self.costs.unit_bytes)
-        return units + self.anatomy.sums(experts * self.costs.expert_bytes) if experts.any() else units
+
+class _Weights(NamedTuple):
+    layers: Table  # how many
+    held: Table
+    experts: Table  # of those
+    read: Table  # by a generated token
+    read_by_prompts: Table
 
 
-_ONE_BYTE_A_STORE = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+# Many nodes are alike, and so share these tables.
+@lru_cache(maxsize=64)
+def _weights(anatomy: Anatomy, costs: Costs) -> _Weights:
+    layers, units = anatomy.cuts[-1], anatomy.sums(costs.unit_bytes)
+    sizes = np.array(costs.expert_bytes or [0] * layers)
+    experts, used = anatomy.sums(anatomy.experts * sizes), anatomy.sums(anatomy.used_experts * sizes)
+    in_layers = anatomy.sums(costs.unit_bytes[:layers])
+    return _Weights(anatomy.sums([1] * layers), units + experts, experts, units + used, in_layers + used)
+
+
+@lru_cache(maxsize=256)
+def _kv_bytes(anatomy: Anatomy, costs: Costs, tokens: int, first: int | None) -> Table:
+    sizes = []
+    for store, before in zip(Store, anatomy.stores_before, strict=True):
+        exact = _differences(before) if first is None else before - before[first]
+        whole = costs.block_bytes(store)
+        sizes.append(np.minimum(exact + max(whole - before[-1], PAGESIZE), whole) * (exact > 0))
+    kv, window, state = sizes
+    return cast(Table, Footprint(kv, window, state, anatomy.window).bytes_for(tokens))
 
 
 def _differences(before: Table) -> Table:

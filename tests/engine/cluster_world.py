@@ -1,6 +1,5 @@
 """The engine's real worker on strict nodes, with no thread: the test decides who acts next, and the time."""
 
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -69,13 +68,15 @@ class StrictReply(Progress):
 
 
 class Cluster:
+    device = staticmethod(strict_node)
+
     def __init__(self, monkeypatch, budgets, programs, host_budget=0, shares=(), speeds=()):
-        self.now, self.events, self.woken = 1000.0, Counter(), True
+        self.now, self.woken = 1000.0, True
         for module in ("worker", "loader"):
             monkeypatch.setattr(f"nexamux.engine.{module}.time", SimpleNamespace(monotonic=lambda: self.now))
         # The worker outlives any exception, so a strict device's objection would pass for a failed step.
         monkeypatch.setattr("nexamux.engine.worker.log.warning", self.on_warning)
-        self.nodes = [strict_node(at, budget) for at, budget in enumerate(budgets)]
+        self.nodes = [self.device(at, budget) for at, budget in enumerate(budgets)]
         self.memory = Memory(self.nodes, host_budget, speeds or [SPEED] * len(budgets), shares)
         self.worker = Worker(self.memory, self.wake)
         self.models = [StrictModel(f"m{at}", self.memory, each) for at, each in enumerate(programs)]
@@ -172,9 +173,56 @@ class Cluster:
     def stop(self):
         self.worker.stop(DeviceError("Stopped."))
         for node in self.nodes:
-            node.flush()
+            if node.calls:
+                node.flush()
             while node.messages:
                 node.work()
             assert node.dead or not node.inner.allocated
         assert not (self.memory.host.used_bytes or self.worker.generations)
         assert all(model.pinned for model in self.memory.models)
+
+
+class StrictCard(StrictDevice):
+    """On this machine. While a step is left running, it may be asked only to give things up."""
+
+    backend = "opencl"
+    dead = closed = running = False
+    calls = messages = ()
+
+    def __init__(self, number, budget):
+        super().__init__(budget)
+        self.name, self.inner = f"card {number}", self
+
+    def open(self, program, file):
+        runner = super().open(program, file)
+        begin, finish, new_kv_block = runner.begin, runner.finish, runner.new_kv_block
+
+        def between_steps(call, running):
+            def checked(*arguments):
+                assert not self.running
+                self.running = running
+                return call(*arguments)
+
+            return checked
+
+        runner.begin, runner.new_kv_block = between_steps(begin, True), between_steps(new_kv_block, False)
+        runner.finish = lambda: setattr(self, "running", False) or finish()
+        return runner
+
+    def resize_scratch(self, size):
+        assert not self.running
+        super().resize_scratch(size)
+
+
+class Cards(Cluster):
+    """Several GPUs in place of nodes. The engine's thread does all the waiting, so it is given one move."""
+
+    device = StrictCard
+
+    def think(self):
+        self.worker.sweep()
+        self.woken = self.worker.advance()
+        self.now += 0.03
+
+    def chores(self, but=()):
+        return [self.think] * self.woken

@@ -2,7 +2,6 @@
 
 from collections import deque
 from concurrent.futures import Future
-from copy import deepcopy
 from dataclasses import replace
 from itertools import count
 
@@ -23,7 +22,7 @@ class QueuedDevice:
         self.dead = self.closed = False
         self.refuses = False  # its next step
         self.steps = []  # the runs of each
-        self.on_message = lambda: None
+        self.on_message = self.on_fetch = lambda: None
 
     def send(self):
         future, calls, self.calls = Future(), self.calls, []
@@ -76,7 +75,7 @@ class QueuedRunner:
         self.handles = {}
         self.ready = Future()
         device.fetches.append(self.ready)
-        device.on_message()
+        device.on_fetch()
 
     def later(self, call, *arguments):
         assert not self.device.closed or self.device.dead
@@ -109,7 +108,8 @@ class QueuedRunner:
         return self.new_block(lambda: self.inner.restore_kv_block(spilled.pop()))
 
     def begin(self, step):
-        self.device.steps.append(runs := deepcopy(step.runs))
+        runs = [replace(r, kv_blocks=[*r.kv_blocks], window_blocks=[*r.window_blocks]) for r in step.runs]
+        self.device.steps.append(runs)
         self.later(lambda: self.inner.begin(replace(step, runs=list(map(self.translated, runs)))))
 
     def translated(self, run):

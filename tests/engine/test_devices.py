@@ -1,6 +1,7 @@
 """The engine on PoCL beside the CPU: choosing devices, failures, taken memory and giving it back."""
 
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import pyopencl as cl
@@ -11,6 +12,7 @@ from nexamux.backends.choice import Choice, parse_devices, parse_split
 from nexamux.backends.opencl.device import OpenCLDevice
 from nexamux.backends.opencl.discovery import find_devices
 from nexamux.backends.opencl.driver import Driver
+from nexamux.backends.opencl.runner import OpenCLRunner
 from nexamux.backends.select import open_devices
 from nexamux.engine.engine import Engine
 from nexamux.engine.options import ModelOptions
@@ -253,3 +255,34 @@ def test_displaced_weights_wait_in_the_host_budget_until_they_are_unloaded(folde
         for model in engine.catalog.models:
             engine.unload(model)
         assert engine.status().devices[0].staged_bytes == 0
+
+
+@pytest.mark.parametrize("shares", [[1, 1], []])
+def test_two_gpus_work_at_the_same_time_and_the_text_is_the_same(folder, monkeypatch, shares):
+    """A model split between them, and then a model on each."""
+    asked = [(name, [at + 1, *PROMPT]) for at, name in enumerate("aa" if shares else "ab")]
+
+    def texts(devices):
+        with Engine(devices, [folder], speculate=False) as engine:
+            if len(devices.devices) > 1 and not shares:
+                engine.configure({engine.catalog.find(name): ModelOptions(pin=True) for name in "ab"})
+            replies = [Reply(engine, name, prompt, max_tokens=12, **SEEDED) for name, prompt in asked]
+            return [reply.tokens() for reply in replies]
+
+    expected, running, most = texts(open_devices("opencl", 16 * MIB, 1)), set(), Counter()
+    begin, finish = OpenCLRunner.begin, OpenCLRunner.finish
+
+    def noting_begin(runner, step):
+        assert id(runner._shared) not in running
+        running.add(id(runner._shared))
+        most[len(running)] += 1
+        begin(runner, step)
+
+    monkeypatch.setattr(OpenCLRunner, "begin", noting_begin)
+    monkeypatch.setattr(
+        OpenCLRunner, "finish", lambda runner: running.remove(id(runner._shared)) or finish(runner)
+    )
+    budget = (folder / "a.gguf").stat().st_size * 3 // 2
+    cards = [open_devices("opencl", budget, 1).devices[0] for _ in range(2)]
+    assert texts(select.Selection(cards, [speed(1e11, 1e6)] * 2, shares)) == expected
+    assert most[2] > 5

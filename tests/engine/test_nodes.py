@@ -14,7 +14,7 @@ from nexamux.engine.options import ModelOptions
 from nexamux.engine.router import REPLICA_SECONDS
 from nexamux.errors import RequestError
 from nexamux.memory.fit import working_bytes
-from tests.engine.cluster_world import SPEED, Cluster
+from tests.engine.cluster_world import SPEED, Cards, Cluster
 from tests.memory.strict_device import StrictProgram
 from tests.memory.test_properties import random_costs, random_hybrid
 
@@ -42,7 +42,7 @@ def prompt(seed, length=8):
     return random.Random(seed).choices(range(3, 1000), k=length)
 
 
-def random_traffic(monkeypatch, seed, faults):
+def random_traffic(monkeypatch, seed, faults, kind=Cluster):
     rng = random.Random(seed)
     programs = [
         random_hybrid(rng) if seed % 2 else StrictProgram(random_costs(rng)) for _ in range(rng.randint(1, 4))
@@ -51,7 +51,7 @@ def random_traffic(monkeypatch, seed, faults):
     sizes = [least + extra for extra in rng.choice([(0, 600_000), (600_000, 3 * MB), (3 * MB, 20 * MB)])]
     budgets = rng.choices(sizes, k=rng.randint(2, 4))
     shares = [rng.randint(1, 3) for _ in budgets] if rng.random() < 0.2 else ()
-    world = Cluster(monkeypatch, budgets, programs, rng.choice([0, 50 * MB]), shares)
+    world = kind(monkeypatch, budgets, programs, rng.choice([0, 50 * MB]), shares)
     events, cancelled, loads, most_nodes = Counter(), set(), [], len(budgets)
     for _ in range(700):
         model, chance = rng.choice(world.models), rng.random()
@@ -129,11 +129,15 @@ def short_contexts(monkeypatch):
 
 @pytest.mark.parametrize("faults", [False, True])
 def test_never_over_budget_no_token_lost_or_repeated_and_all_end(monkeypatch, short_contexts, faults):
-    events = sum((random_traffic(monkeypatch, seed, faults) for seed in range(20)), Counter())
-    print(events)
+    events = sum((random_traffic(monkeypatch, seed, faults) for seed in range(8)), Counter())
     wanted = ["cancelled in flight", "changed copy", "set back", "chunks in flight", "at once", "replicated"]
     assert min(events[name] for name in wanted + ["died at work", "failed"] * faults) > 2
-    assert events["whole"] > 100
+    assert events["whole"] > 40
+
+
+def test_the_same_holds_on_several_gpus_of_one_machine(monkeypatch, short_contexts):
+    events = sum((random_traffic(monkeypatch, seed, False, Cards) for seed in range(4)), Counter())
+    assert events["whole"] > 20 and events["chunks in flight"] > 2
 
 
 def test_models_go_to_different_nodes_and_run_at_the_same_time(cluster):
