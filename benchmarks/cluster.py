@@ -70,7 +70,14 @@ def front_seconds(daemon: Daemon, path: Path, count: int) -> float:
 
 
 def measure(
-    table: Table, name: str, hops: int, front: Daemon, alone: Sequence[Daemon], path: Path, tiny: Path, each: int
+    table: Table,
+    name: str,
+    hops: int,
+    front: Daemon,
+    alone: Sequence[Daemon],
+    path: Path,
+    tiny: Path,
+    each: int,
 ) -> str:
     """Returns what the front daemon's share of the work was."""
     tiny_stream(front, tiny)

@@ -133,6 +133,8 @@ class Placer(Generic[S]):
         pins: dict[Pager, int] | None = None if beside_pins else {}
         if not (tokens and self._memory.remote):
             best = model.best_ranges(tokens, pins) if tokens else None
+            if best and len(best) == 1 and self._memory.concurrent:
+                best = self._best_gpu(model, tokens, pins) or best
         elif running and model in self._outgrown:
             return False
         else:
@@ -155,6 +157,16 @@ class Placer(Generic[S]):
         self._anchors.update(sequences)
         model.placed = True
         return True
+
+    def _best_gpu(self, model: Spread, tokens: int, pins: dict[Pager, int] | None) -> tuple[Range, ...] | None:
+        """Of those that hold it whole: the one that has its weights, or else the best that is free."""
+        memory = self._memory
+        whole_there = len(model.ranges) == 1 and model.ranges[0].device in memory.gpus
+        if whole_there and model.has_weights and not model.streams(model.ranges, tokens):
+            return model.ranges
+        loads = loads_of(memory, self._scheduler.sequences, model)
+        best = model.best_ranges(tokens, pins, False, loads, memory.gpus)
+        return best if best and len(best) == 1 else None
 
     def _best_nodes(
         self, model: Spread, tokens: int, pins: dict[Pager, int] | None, cramped: bool

@@ -35,18 +35,21 @@ class Memory:
         self.usable = list(range(len(devices) - standby))  # in `pagers`; only nodes can all be lost
         self.awaited: dict[int, Pager] = {}  # lost nodes that may yet be replaced
         self.remote = any(pager.remote for pager in self.pagers)
-        gpus = sum(self.pagers[at].device.backend == "opencl" for at in self.usable)
-        self.concurrent = self.remote or gpus > 1  # several steps may be in flight
+        self.concurrent = self.remote or len(self.gpus) > 1  # several steps may be in flight
         self.alone = len(devices) == 1 and not self.remote  # so nothing ever moves
         self.models: dict[Spread, None] = {}  # that may hold memory, or are pinned
 
+    @property
+    def gpus(self) -> list[int]:
+        return [at for at in self.usable if self.pagers[at].device.backend == "opencl"]
+
     def add(self, device: Device, speed: Speed) -> None:
-        """A node that has joined. It takes a lost one's number and share, if there is one.
+        """A node that has joined. It takes a lost one's number and share if it can, its own for choice.
 
         Other threads read the lists, so none names the device before those that it indexes have it.
         """
         lost = [*self.awaited, *(at for at, pager in enumerate(self.pagers) if pager.lost and pager.remote)]
-        at = lost[0] if lost else len(self.pagers)
+        at = max(lost, key=lambda at: self.pagers[at].device.name == device.name, default=len(self.pagers))
         self.speeds[at : at + 1] = [speed]
         if self.shares and not lost:
             self.shares.append(sum(self.shares) / len(self.shares))

@@ -185,11 +185,11 @@ class Spread:
         among: Collection[int] | None = None,
     ) -> tuple[Range, ...] | None:
         """`pins` are bytes to allow for, in place of those that are pinned now. `loads` are the sequences
-        that nodes have."""
+        that devices have. Nodes, and the devices `among` which it is asked to choose, are peers."""
         if ranges := self._shared_ranges():
             return ranges
         devices = self.memory.usable if among is None else among
-        if not self.memory.remote:
+        if among is None and not self.memory.remote:
             return place(tuple(self._offer(device, True, pins) for device in devices), tokens, stream)
         offers = tuple(self._offer(device, True, pins, loads or {}) for device in devices)
         return place_on_nodes(offers, tokens, stream)

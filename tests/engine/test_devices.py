@@ -264,8 +264,7 @@ def test_two_gpus_work_at_the_same_time_and_the_text_is_the_same(folder, monkeyp
 
     def texts(devices):
         with Engine(devices, [folder], speculate=False) as engine:
-            if len(devices.devices) > 1 and not shares:
-                engine.configure({engine.catalog.find(name): ModelOptions(pin=True) for name in "ab"})
+            engine.catalog.refresh()
             replies = [Reply(engine, name, prompt, max_tokens=12, **SEEDED) for name, prompt in asked]
             return [reply.tokens() for reply in replies]
 

@@ -381,3 +381,16 @@ def test_restarts_keep_a_pin_and_do_not_lengthen_the_list_of_devices(cluster):
         world.run()
         assert model.pinned and model.resident_bytes == model.weight_bytes
     assert len(world.memory.pagers) == 2
+
+
+def test_a_restarted_node_takes_its_own_place_in_the_list(cluster):
+    world, _ = cluster([HALF] * 3)
+    for node in world.nodes[:2]:
+        world.kill(node)
+    world.think()
+    world.worker.join(world.device(1, HALF), SPEED)
+    assert [(pager.device.name, pager.lost) for pager in world.memory.pagers] == [
+        ("node 0", True),
+        ("node 1", False),
+        ("node 2", False),
+    ]
