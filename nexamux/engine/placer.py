@@ -158,7 +158,9 @@ class Placer(Generic[S]):
         model.placed = True
         return True
 
-    def _best_gpu(self, model: Spread, tokens: int, pins: dict[Pager, int] | None) -> tuple[Range, ...] | None:
+    def _best_gpu(
+        self, model: Spread, tokens: int, pins: dict[Pager, int] | None
+    ) -> tuple[Range, ...] | None:
         """Of those that hold it whole: the one that has its weights, or else the best that is free."""
         memory = self._memory
         whole_there = len(model.ranges) == 1 and model.ranges[0].device in memory.gpus
