@@ -118,7 +118,7 @@ class Pager:
                 self._page_in(tenant, next(arrivals))
             if lacking and to_complete:
                 to_complete -= 1
-                for expert in self._arrivals(tenant, tenant.experts.absent(unit)):
+                for expert in self._arrivals(tenant, sorted(tenant.experts.absent(unit))):
                     self._page_in(tenant, expert)
             elif lacking:
                 self._run_routed(tenant, unit, expert_room)
@@ -137,13 +137,13 @@ class Pager:
         """Pages in what would stay of the selected model, for a while. Returns whether that is done."""
         tenant, deadline = self.tenants[-1], time.monotonic() + most_seconds
         kept, expert_room = self._plan(tenant, len(tenant.unit_bytes))
-        missing = sorted(kept - tenant.resident)
+        missing = list(kept - tenant.resident)
         expert_room -= tenant.resident_expert_bytes
         for expert in tenant.experts.absent() if tenant.expert_bytes else ():
             if (expert_room := expert_room - tenant.size_of(expert)) < 0:
                 break
             missing.append(expert)
-        for unit in self._arrivals(tenant, missing):
+        for unit in self._arrivals(tenant, sorted(missing)):
             self._page_in(tenant, unit)
             if time.monotonic() > deadline:
                 return False
@@ -216,13 +216,12 @@ class Pager:
 
     def _run_routed(self, tenant: Tenant, layer: int, room: int) -> None:
         displace = partial(self._displace, tenant, reason=_STREAMED)
-        run_routed(
-            tenant, layer, room, partial(self._arrivals, tenant), partial(self._page_in, tenant), displace
-        )
+        arrivals = partial(self._arrivals, tenant, scattered=True)
+        run_routed(tenant, layer, room, arrivals, partial(self._page_in, tenant), displace)
 
-    def _arrivals(self, tenant: Tenant, units: Sequence[int]) -> Iterator[int]:
+    def _arrivals(self, tenant: Tenant, units: Sequence[int], scattered: bool = False) -> Iterator[int]:
         """Another machine has no use for this one's page cache."""
-        return iter(units) if self.remote else self._read_ahead.through(tenant, units)
+        return iter(units) if self.remote else self._read_ahead.through(tenant, units, scattered)
 
     def _make_room(self, size: int, purpose: str, own_weights: bool = True) -> None:
         """Takes what is cheapest to get back first."""

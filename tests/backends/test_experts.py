@@ -5,12 +5,15 @@ Rows are drawn until none of their values, the gated ones included, lies near a 
 
 import os
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 import pytest
 
+from benchmarks.families import SHAPES
 from nexamux.backends.activations import group_columns
+from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.ops import Activation
 from nexamux.sizes import MIB
 from nexamux.weights.tensor import TensorType
@@ -19,10 +22,9 @@ from tests.backends.mixtures import Mixture, Routed
 from tests.backends.numerics import EPS, GATES, assert_close, both_kernels, floats, rms
 from tests.backends.programs import Part
 from tests.backends.test_kernels import int8_steps, odd_width
+from tests.model_files import program_without_file
 
 TOLERANCE = 3e-6  # two products, one after the other
-# OpenCL's experts add nothing to a type's own code, and each type takes PoCL seconds to build.
-BUILT_TYPES = {"Q8_0", "Q4_K", "Q6_K", "BF16"}
 STACKED_TYPES = [kind for kind in TensorType if kind is not TensorType.I2_S]
 
 
@@ -81,19 +83,20 @@ def random_inputs(mixture, rng, tokens):
     return hidden
 
 
-@pytest.mark.parametrize("kind", STACKED_TYPES, ids=lambda kind: kind.name)
 @both_kernels
-def test_every_type(device, write, rng, kind, generated):
-    if device.backend == "opencl" and kind.name not in BUILT_TYPES and not os.environ.get("EVERY_TYPE"):
-        pytest.skip("Set EVERY_TYPE=1 to build the experts' kernels for it.")
-    mixture = Mixture(write, rng, kind, width=odd_width(kind, 300), ffn=odd_width(kind, 90), count=5, used=2)
-    check(device, mixture, rng.standard_normal((7, 5)), rng, generated)
+def test_every_type(device, write, rng, generated):
+    """OpenCL's experts add nothing to a type's own code, and PoCL takes seconds to build each. So there it is
+    every type only with EVERY_TYPE=1 in the environment."""
+    every = device.backend == "cpu" or os.environ.get("EVERY_TYPE")
+    for kind in STACKED_TYPES if every else [TensorType.Q8_0]:
+        mixture = Mixture(write, rng, kind, odd_width(kind, 300), odd_width(kind, 90), count=5, used=2)
+        check(device, mixture, rng.standard_normal((7, 5)), rng, generated)
 
 
 @both_kernels
 def test_a_down_matrix_of_another_type_with_scales_a_norm_and_a_residual(device, write, rng, generated):
-    options = {"scaled": True, "eps": EPS, "accumulate": True, "down_kind": TensorType.Q6_K}
-    mixture = Mixture(write, rng, TensorType.Q4_K, width=256, ffn=256, count=6, used=3, **options)
+    options = {"scaled": True, "eps": EPS, "accumulate": True, "down_kind": TensorType.BF16}
+    mixture = Mixture(write, rng, TensorType.Q4_K, width=256, ffn=75, count=6, used=3, **options)
     check(device, mixture, rng.standard_normal((6, 6)), rng, generated)
 
 
@@ -218,3 +221,15 @@ def test_opencl_runs_resident_experts_in_a_few_launches_and_with_no_wait(
             calls.clear()
             model.results(hidden[:tokens], generated)
             assert calls == {"enqueue_nd_range_kernel": launches, "enqueue_copy": 3}  # two in, and one out
+
+
+@pytest.mark.parametrize("kind", [TensorType.TQ2_0, TensorType.Q4_K], ids=lambda kind: kind.name)
+def test_opencl_charges_an_expert_its_pages_and_little_more(kind):
+    program = program_without_file(replace(SHAPES["qwen3-moe-3gb"], layers=48), kind)
+    unit = program.expert_units(47)[127]
+    size, charges = sum(matrix.nbytes for matrix in program.tensors_of(unit)), []
+    for budget in (256 * MIB, 1000 * MIB, 2 << 30, 7 << 30, 80 << 30):
+        plan = Plan(program, budget)
+        charges.append(plan.costs.expert_bytes[47])
+        assert plan.runnable and size <= plan.page_count(unit) * plan.budget.page_bytes <= charges[-1]
+    assert charges == sorted(charges) and charges[-1] < 1.03 * size

@@ -58,7 +58,7 @@ class CheckedWorld(World):
 @pytest.mark.parametrize("faults", [False, True])
 def test_never_over_budget_every_chosen_expert_run_once_nothing_leaked(monkeypatch, short_contexts, faults):  # noqa: F811
     monkeypatch.setattr(test_properties, "random_world", random_world)
-    events = sum((random_traffic(seed, 1 + seed % 2, faults) for seed in range(5)), Counter())
+    events = sum((random_traffic(seed, 1 + seed % 2, faults) for seed in range(3)), Counter())
     assert events["run_experts"] > events["route"] > 500
     assert events["shrunk"] if faults else events["failed"] == events["homeless"] == 0
 

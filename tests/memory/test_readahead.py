@@ -34,3 +34,15 @@ def test_later_units_are_read_while_the_first_is_in_use(tmp_path, monkeypatch):
     assert next(ReadAhead().through(model, [5, 0])) == 5
     wait_until(lambda: model.file.tensors["blk.5.ffn_down.weight"].offset in read)
     assert linux.is_cached(model.file.parts[0].fd, model.file.tensors["blk.5.ffn_down.weight"].offset)
+
+
+def test_a_layers_missing_experts_are_asked_for_together_and_without_their_neighbours(tmp_path, monkeypatch):
+    with closing(open_device("cpu", 1 << 26, 1)) as device:
+        path = write_tiny_model(tmp_path / "m.gguf", "qwen3moe", "F16", experts=4, expert_ffn=288)
+        [model] = Model(path, Memory([device])).parts
+    asked, experts = [], model.expert_units[1][::2]
+    monkeypatch.setattr(linux, "is_cached", lambda *_: False)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, at, count, __: asked.extend(range(at, at + count, 32)))
+    ReadAhead().through(model, experts, scattered=True)
+    matrices = [matrix for expert in experts for matrix in model.tensors_of(expert)]
+    assert asked == [at for m in matrices for at in range(m.offset, m.offset + m.nbytes, 32)]
