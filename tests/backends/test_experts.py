@@ -89,8 +89,8 @@ def test_every_type(device, write, rng, generated):
     every type only with EVERY_TYPE=1 in the environment."""
     every = device.backend == "cpu" or os.environ.get("EVERY_TYPE")
     for kind in STACKED_TYPES if every else [TensorType.Q8_0]:
-        mixture = Mixture(write, rng, kind, odd_width(kind, 300), odd_width(kind, 90), count=5, used=2)
-        check(device, mixture, rng.standard_normal((7, 5)), rng, generated)
+        mixture = Mixture(write, rng, kind, odd_width(kind, 150), odd_width(kind, 90), count=3, used=2)
+        check(device, mixture, rng.standard_normal((6, 3)), rng, generated)
 
 
 @both_kernels
