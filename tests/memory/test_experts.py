@@ -210,11 +210,19 @@ def test_a_model_that_was_never_routed_gives_way_evenly():
 def test_a_layer_that_is_whole_does_not_keep_experts_that_have_gone_cold():
     scene = Scene(50, layers=2, skew=0)
     scene.router.weights[1] = np.arange(1.0, 33) ** -9
-    scene.serve(200)
+    scene.serve(1, prompt=250)
     assert not scene.tenant.lacks_experts(0)
-    scene.router.weights.reverse()
-    scene.serve(500)
-    assert scene.serve(50) < 10
+    scene.router.weights = [np.arange(1.0, 33) ** -9, np.arange(1.0, 33) ** -1.5]
+    scene.serve(300)
+    assert scene.tenant.experts.resident.counts[0] < 25
+
+
+def test_another_models_larger_scratch_is_given_up_before_a_step_and_not_during_it():
+    scene = Scene(50)
+    scene.dense.parts[0].costs = replace(scene.dense.parts[0].costs, scratch_bytes=8 * EXPERT)
+    scene.serve(1, model=scene.dense)
+    scene.serve(1, prompt=30)
+    assert scene.device.scratch == SCRATCH
 
 
 def test_a_preload_brings_back_the_popular_experts():
@@ -248,7 +256,9 @@ def test_the_pinned_tier_comes_to_hold_the_next_most_popular(monkeypatch):
     for name, method in {**tier, "is_staged": staged.__contains__}.items():
         monkeypatch.setattr(MixedRunner, name, staticmethod(method), raising=False)
     scene = Scene(20, host_budget=20 * EXPERT)
-    scene.serve(300)
+    scene.serve(30)
+    scene.router.weights = [1 / (33 - 1 / weights) for weights in scene.router.weights]
+    scene.serve(250)
     units = zip(scene.tenant.expert_units, scene.router.weights, strict=True)
     ranks = {unit: 1 / weight for each, weights in units for unit, weight in zip(each, weights, strict=True)}
     assert len(staged) == 20 and np.median([ranks[unit] for unit in staged]) < 10  # of 32
