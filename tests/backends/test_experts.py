@@ -193,14 +193,16 @@ def test_a_result_depends_on_no_chunk_batch_or_grouping(device, write, rng):
     assert np.bincount(chosen[11:].ravel()).max() > 64  # more than a panel of tokens
 
 
-def test_resident_experts_survive_another_models_turn_and_a_trim(device, write, rng):
-    first, second = Mixture(write, rng, ffn=512, count=40), Mixture(write, rng, ffn=512, count=40)
-    hidden = random_inputs(first, rng, 3)
+@pytest.mark.opencl
+def test_resident_experts_survive_another_models_turn_and_the_moving_of_pages(open_device, write, rng):
+    device = open_device(16 * MIB)  # each model ends part way through one of its buffers
+    first, second = Mixture(write, rng, ffn=512, count=37), Mixture(write, rng, ffn=512, count=8)
+    hidden = random_inputs(second, rng, 30)
     other = Routed(device, first)
     with closing(Routed(device, second)) as model:
         with closing(other):
             expected = model.results(hidden)
-            other.results(hidden)
+            other.results(random_inputs(first, rng, 1))
             np.testing.assert_array_equal(model.results(hidden), expected)
         device.trim()
         np.testing.assert_array_equal(model.results(hidden), expected)
