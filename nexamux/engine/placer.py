@@ -14,6 +14,7 @@ from math import inf
 from typing import Generic
 from weakref import WeakKeyDictionary, WeakSet
 
+from nexamux.engine.prefetches import Prefetches, Watch
 from nexamux.engine.scheduler import Progress, S, Scheduler
 from nexamux.memory.memory import Memory
 from nexamux.memory.pager import CONVERSATION_SECONDS, Pager
@@ -23,6 +24,8 @@ from nexamux.memory.spread import Spread
 FIRST_CONTEXT = 2048
 _REPLY_TOKENS = 512  # of room beyond a prompt, without which a move would only be put off
 _REGROW_SECONDS = 10.0
+_SHUN_SECONDS = 600.0  # for which a node that has failed to run a model is its last resort
+_SHUNNED_LOAD = 10_000
 
 
 def planned_context(tokens: int) -> int:
@@ -50,12 +53,14 @@ class _Tenure:
 
 
 class Placer(Generic[S]):
-    def __init__(self, memory: Memory, scheduler: Scheduler[S]) -> None:
+    def __init__(self, memory: Memory, scheduler: Scheduler[S], watch: Watch = lambda future: future) -> None:
         self._memory = memory
         self._scheduler = scheduler
         self._tenures: WeakKeyDictionary[Spread, _Tenure] = WeakKeyDictionary()
         self._anchors: WeakSet[S] = WeakSet()  # sequences that need their model's placement
         self._outgrown: WeakSet[Spread] = WeakSet()  # that will move once none of their sequences runs
+        self._prefetches = Prefetches(watch)
+        self._refusals: WeakKeyDictionary[Spread, WeakKeyDictionary[Pager, float]] = WeakKeyDictionary()
         self._regrown_at = -inf
         self.waiting: dict[Spread, None] = {}  # models with parked sequences
 
@@ -70,7 +75,7 @@ class Placer(Generic[S]):
 
     def leave(self, sequence: S, now: float) -> None:
         if sequence in self._anchors:
-            self._tenures[sequence.model].needed_at = now
+            self._tenures.setdefault(sequence.model, _Tenure()).needed_at = now
         self._memory.kv.release(sequence)
         self._scheduler.remove(sequence)
 
@@ -83,6 +88,15 @@ class Placer(Generic[S]):
         """Has every busy model's placement looked at again."""
         for sequence in self._scheduler.sequences:
             self.park(sequence)
+
+    def note_refusal(self, model: Spread, now: float) -> None:
+        """It has failed where it is, perhaps for a node's own reason, such as a full disk."""
+        refusals = self._refusals.setdefault(model.origin, WeakKeyDictionary())
+        refusals.update({part.pager: now for part in model.parts})
+
+    def note_prefetches(self) -> None:
+        for model in self._prefetches.collect():
+            self._park_those_of(model)
 
     def regrow(self, now: float) -> None:
         if now >= self._regrown_at + _REGROW_SECONDS:
@@ -138,7 +152,7 @@ class Placer(Generic[S]):
         elif running and model in self._outgrown:
             return False
         else:
-            best, cramped = self._best_nodes(model, tokens, pins, cramped)
+            best, cramped = self._best_nodes(model, tokens, pins, cramped, now)
         self._outgrown.discard(model)
         if best and not model.is_at(best):
             if cramped and running:
@@ -149,6 +163,7 @@ class Placer(Generic[S]):
                 for sequence in sequences:
                     self._memory.kv.release(sequence)
                 self._memory.move(model, best)
+                self._prefetches.forget(model)
             elif tokens <= tenure.tokens:
                 return True
         if model.is_at(best):
@@ -171,21 +186,26 @@ class Placer(Generic[S]):
         return best if best and len(best) == 1 else None
 
     def _best_nodes(
-        self, model: Spread, tokens: int, pins: dict[Pager, int] | None, cramped: bool
+        self, model: Spread, tokens: int, pins: dict[Pager, int] | None, cramped: bool, now: float
     ) -> tuple[tuple[Range, ...] | None, bool]:
         """Also returns whether the move is worth the model's KV."""
-        if self._memory.shares:
-            return model.best_ranges(tokens), True
+        shares = self._memory.shares
         settled = not cramped and (model.has_weights or model.fetching)
-        streams = settled and model.streams(model.ranges, tokens)
-        if settled and not streams:
+        if settled and not (shares or model.streams(model.ranges, tokens)):
             return model.ranges, False
-        best = model.best_ranges(tokens, pins, loads=loads_of(self._memory, self._scheduler.sequences, model))
-        if not (best and streams):
-            return best, cramped
-        if len(best) > len(model.ranges) or not model.streams(best, tokens):
-            for sequence in self._scheduler.sequences:
-                if sequence.model is model:
-                    self.park(sequence)  # rebuilding its KV costs less than streaming to its end
+        loads = loads_of(self._memory, self._scheduler.sequences, model)
+        for pager, refused_at in (self._refusals.get(model.origin) or {}).items():
+            loads[pager] += _SHUNNED_LOAD * (now < refused_at + _SHUN_SECONDS)
+        best = model.best_ranges(tokens, pins, loads=loads)
+        if not (best and settled) or model.is_at(best):
+            return best, cramped or bool(shares)
+        is_better = shares or len(best) > len(model.ranges) or not model.streams(best, tokens)
+        if is_better and self._prefetches.is_done(model, best):
+            self._park_those_of(model)  # rebuilding their KV costs less than streaming to their end
             return best, True
         return model.ranges, False
+
+    def _park_those_of(self, model: Spread) -> None:
+        for sequence in self._scheduler.sequences:
+            if sequence.model is model:
+                self.park(sequence)

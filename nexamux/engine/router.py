@@ -5,7 +5,7 @@ model whose copies are all in use gets another on free nodes, and no request wai
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from math import inf
 from typing import Generic
 from weakref import WeakKeyDictionary, WeakSet
@@ -152,7 +152,7 @@ class Router(Generic[S]):
         )
 
     def _balance(self, origin: Spread) -> None:
-        copies = [copy for copy in self._ready(origin) if copy.has_weights]
+        copies = [copy for copy in self._ready(origin) if copy.has_weights and not copy.fetching]
         if not (copies and origin.replicas):
             return
         sequences = self._scheduler.sequences
@@ -232,6 +232,6 @@ def _shift(loads: Counter[Pager], source: Spread, target: Spread) -> None:
     loads.update(part.pager for part in target.parts)
 
 
-def _backends(copy: Spread) -> Iterable[str]:
+def _backends(copy: Spread) -> list[str]:
     """Of each layer."""
     return [part.pager.device.backend for part in copy.parts for _ in range(part.program.layers)]

@@ -38,7 +38,7 @@ class Worker:
         self._scheduler = scheduler = Scheduler[Generation](memory.kv)
         self._flights = flights = Flights[Generation](memory, time.monotonic, wake)
         self._dispatcher = Dispatcher(scheduler, flights)
-        self._placer = placer = Placer(memory, scheduler)
+        self._placer = placer = Placer(memory, scheduler, flights.watch)
         self._router = Router(memory, scheduler, placer)
         self._timed_until = 0.0  # so that a step is charged the sampling and planning before it
         self.membership = Membership(memory, scheduler, placer, self._router, flights)
@@ -114,7 +114,8 @@ class Worker:
         for replica in self._router.settle(now):
             self._loader.loads.append(load := Load(replica))
             load.done.add_done_callback(partial(self._note_loaded, replica))
-        self._settle(now)  # those that it has moved
+        self._placer.note_prefetches()
+        self._settle(now)  # those that have just been parked
         return self._dispatcher.plan()
 
     def _settle(self, now: float) -> None:
@@ -179,7 +180,8 @@ class Worker:
                 self._recover(flight.model, cause)
             if flight.at == len(flight.model.parts):
                 self._remove_finished()
-                self._rest_if_done()
+                if flight.model not in self._scheduler.busy:  # a cluster may never be idle as a whole
+                    self._load_pins()
         self._attend_to_faults()
 
     def _proceed(self, flight: Flight[Generation], started: float, paging_before: float) -> None:
@@ -253,6 +255,7 @@ class Worker:
         if node_lost or isinstance(cause, DeviceFullError | CrowdedOutError):
             self._attend_to_faults()  # nothing is lost, and the step is planned again in what is left
             return error
+        self._placer.note_refusal(model, time.monotonic())
         log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
         self._attend_to_faults()
         for generation in self._scheduler.sequences:

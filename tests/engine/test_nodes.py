@@ -350,6 +350,16 @@ def test_with_no_node_left_a_reply_waits_for_one_but_not_for_ever(cluster):
     }
 
 
+def test_a_model_that_one_node_cannot_run_goes_to_another(cluster):
+    world, model = cluster([ROOMY] * 2)
+    world.nodes[0].refuses = True
+    for error in ("Its weights could not be read.", "None"):
+        reply = world.submit(model, prompt(0), 4)
+        world.run()
+        assert str(reply.error) == error
+    assert world.nodes_of(model) == [[1]]
+
+
 def test_a_request_that_brings_down_every_node_is_given_up(cluster):
     world, model = cluster([ROOMY] * 8)
     reply = world.submit(model, prompt(0), 4)
@@ -365,7 +375,9 @@ def test_a_model_that_streams_is_split_once_a_node_joins(cluster):
     world, model = cluster([HALF])
     reply = world.submit(model, prompt(0), 60)
     world.run(until=lambda: len(reply.tokens) > 20)
-    world.join(HALF)
+    node = world.join(HALF)
+    world.run(until=lambda: len(reply.tokens) > 40, but=[node])
+    assert len(reply.tokens) > 40 and node.fetches  # it streams on while the node fetches
     world.run()
     assert reply.whole and world.nodes_of(model) == [[0, 1]]
     assert model.resident_bytes == model.weight_bytes
