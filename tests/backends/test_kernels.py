@@ -16,15 +16,28 @@ from nexamux.backends.activations import SPAN, group_columns
 from nexamux.backends.ops import (
     Activation,
     Buffer,
+    Evaluate,
     LayerNorm,
     Linear,
     Norm,
     Projection,
+    Rotate,
+    Rotation,
     Select,
     Source,
 )
 from nexamux.weights.tensor import TensorType
-from tests.backends.numerics import EPS, GATES, TOLERANCE, assert_close, both_kernels, floats, picker, rms
+from tests.backends.numerics import (
+    EPS,
+    GATES,
+    TOLERANCE,
+    assert_close,
+    both_kernels,
+    floats,
+    picker,
+    rms,
+    rotated,
+)
 from tests.backends.programs import Part, loaded, program_of
 from tests.model_files import dequantize
 
@@ -380,6 +393,32 @@ def test_a_gate_leaves_its_value_for_a_later_view(device, write, rng, generated)
     expected = np.hstack([GATES[Activation.GELU_TANH](x[:, 16:]) * x[:, :16], x[:, 8:16]])
     with loaded(device, program_of(ops, hidden, out), file) as model:
         assert_close(model.results(x, generated), expected)
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("rotates", [False, True], ids=["alone", "after a rotation"])
+def test_narrow_matrices(device, write, rng, name, rotates):
+    """A router's shape, or that of a delta net's gates, which OpenCL takes a row at a time."""
+    x, weight = floats(rng.standard_normal((12, 1312))), floats(rng.uniform(0.5, 1.5, 1312))
+    (a, first), (b, second) = (random_matrix(TensorType[name], rows, 1312, rng) for rows in (19, 1))
+    file = write(a=a, b=b, norm=weight, pick=picker(np.arange(1300, 1305), 1312))
+    t, hidden, turned, out = file.tensors, Buffer("x", 1312), Buffer("turned", 1312), Buffer("out", 25)
+    source, outs = Source(hidden, norm=Norm(t["norm"], EPS)), [Buffer("a", 19), Buffer("b", 1)]
+    rotation = Rotation(32, rng.choice(np.float32([-1, 1]), 1312))
+    ops = [
+        Rotate(source, rotation, turned) if rotates else Evaluate(source, turned),
+        Linear(Source(turned), (Projection(t["pick"], out, 20),)),
+        Linear(source, tuple(Projection(t[buffer.name], buffer) for buffer in outs)),
+        Evaluate(Source(outs[0]), out.columns(0, 19)),
+        Evaluate(Source(outs[1]), out.columns(19, 1)),
+    ]
+    normed = x / rms(x) * weight
+    picked = (rotated(normed, rotation) if rotates else normed)[:, 1300:1305]
+    with loaded(device, program_of(ops, hidden, out), file) as model:
+        actual = model.step(Part("a", x[:9], True), Part("b", x[9:]))
+        assert_close(actual, np.hstack([normed @ first.T, normed @ second.T, picked]))
+        np.testing.assert_array_equal(model.results(x[:9], generated=True, chunk=1), actual[:9])
+        np.testing.assert_array_equal(model.results(x[9:]), actual[9:])
 
 
 # ---- LayerNorm ----

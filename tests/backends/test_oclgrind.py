@@ -24,7 +24,10 @@ ON_PURPOSE = ["data race", "Invalid write"]
 
 @pytest.mark.parametrize(
     ("settings", "cases", "faults"),
-    [(OPTIMIZED, "f16 Q2_0", ON_PURPOSE), (UNOPTIMIZED, "q8_0", [*ON_PURPOSE, "Uninitialized value"])],
+    [
+        (OPTIMIZED, "f16 Q2_0 window recurrence rotation experts", ON_PURPOSE),
+        (UNOPTIMIZED, "q8_0 recurrence", [*ON_PURPOSE, "Uninitialized value"]),
+    ],
     ids=["optimized", "unoptimized"],
 )
 def test_oclgrind_finds_only_the_faults_made_on_purpose(tmp_path, settings, cases, faults):

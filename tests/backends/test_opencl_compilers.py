@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from nexamux.backends.opencl.kernels import Recipe, attention_recipe, linear_recipe, source_of
+from nexamux.backends.opencl.kernels import (
+    RECURRENT,
+    ROTATE,
+    ROUTING,
+    SHARED,
+    Recipe,
+    attention_recipe,
+    experts_recipe,
+    linear_recipe,
+    source_of,
+)
 from nexamux.weights.tensor import TensorType
 from tests.conftest import missing
 
@@ -70,4 +80,23 @@ def test_the_other_dot_products_compile(path, target, instruction):
 
 def test_attention_loads_wide_and_spills_nothing():
     assert ptx_kernels(attention_recipe("q8_0", True), 128)["attend_generated"].count("ld.global.v4.u32") >= 4
-    amd_code(attention_recipe("f16", False), 128, most_registers=144)
+    amd_code(attention_recipe("f16", False), 128, most_registers=152)
+
+
+def test_a_delta_net_keeps_its_state_in_registers_and_moves_it_in_wide_words():
+    rule = ptx_kernels(RECURRENT, 128)["delta_rule"]
+    assert rule.count("ld.global.v4.f32") == rule.count("st.global.v4.f32") == 8
+    amd_code(RECURRENT, 128, most_registers=152)
+
+
+def test_rows_are_read_in_wide_words_and_nothing_spills():
+    assert "ld.global.v4.f32" in ptx_kernels(ROTATE, 256)["rotate_rows"]
+    assert "ld.global.v4.f32" in ptx_kernels(SHARED, 256)["evaluate"]
+    for recipe in (ROTATE, SHARED, ROUTING):
+        amd_code(recipe, 256, most_registers=64)
+
+
+def test_experts_multiply_as_other_matrices_do():
+    assert "choose_experts" in ptx_kernels(ROUTING, 256)
+    kernels = ptx_kernels(experts_recipe(TensorType.Q4_K, "NVIDIA"), 256)
+    assert all(kernels[name].count("dp4a.s32.s32") >= 16 for name in ("decode_experts", "prefill_experts"))

@@ -11,6 +11,7 @@ from nexamux.backends.opencl import kernels
 from nexamux.backends.opencl.candidates import MOST_CANDIDATES
 from nexamux.backends.opencl.device import OpenCLDevice
 from nexamux.backends.ops import Buffer, Select
+from nexamux.backends.program import Store
 from nexamux.errors import DeviceError
 from nexamux.sizes import MIB
 from tests.backends.calls import CallCounter
@@ -71,6 +72,85 @@ def test_a_steady_step_binds_nothing_and_waits_once(
     selects, output_units = 3, len(program.units) - program.layers
     launches = a_layer * program.layers + selects + output_units + 1
     assert calls == {"enqueue_nd_range_kernel": launches, "enqueue_copy": 1}
+
+
+def launched(monkeypatch):
+    """Each launch from now on: its kernel's name, and its work-groups."""
+    launches = []
+
+    def note(_, kernel, items, group, *__):
+        launches.append((kernel.function_name, np.prod(items) // np.prod(group)))
+
+    CallCounter(monkeypatch).watch(cl, "enqueue_nd_range_kernel", note)
+    return launches
+
+
+def test_a_rotated_delta_net_layer_is_nine_launches_and_uploads_no_signs(device, tiny, monkeypatch):
+    program, file = tiny(arch="qwen35", type="Q2_0", rotated=True, hidden=1280)
+    hidden, written = np.ones((1, 1280)), []
+    with loaded(device, program.cut(0, 1), file) as model:
+        model.step(Part("a", hidden, True))
+        launches = launched(monkeypatch)
+        CallCounter(monkeypatch).watch(
+            cl,
+            "enqueue_copy",
+            lambda _, __, data, **___: isinstance(data, np.ndarray) and written.append(data),
+        )
+        model.step(Part("a", hidden, True))
+    mixing, feeding = (
+        ["rotate_rows", "decode", "delta_rule", "finish_heads", "decode"],
+        ["rotate_rows", "decode"] * 2,
+    )
+    assert [name for name, _ in launches] == mixing + feeding
+    assert len(written) == 2  # the step's description, and its input
+
+
+def test_a_window_bounds_the_work_and_the_description_of_a_step(device, tiny, monkeypatch):
+    program, file = tiny(arch="mistral", layers=1, heads=8)
+    launches, costs = launched(monkeypatch), []
+    CallCounter(monkeypatch).watch(
+        cl,
+        "enqueue_copy",
+        lambda _, __, data, **___: isinstance(data, np.ndarray) and launches.append(data.nbytes),
+    )
+    with loaded(device, program, file) as model:
+        for _ in range(2):
+            for _ in range(4):
+                model.step(Part("a", HIDDEN[:64], outputs=1))
+            launches.clear()
+            model.step(Part("a", HIDDEN[:1], True))
+            costs.append(launches.copy())
+    assert costs[0] == costs[1]
+
+
+@pytest.mark.parametrize("arch", ["qwen35", "lfm2", "gemma4"])
+def test_ranges_may_lack_a_store(device, tiny, arch):
+    program, file = tiny(
+        arch=arch, **{"shared_kv_layers": 0, "layers": 2, "global_layers": (1,)} if arch == "gemma4" else {}
+    )
+    rows = np.random.default_rng(0).standard_normal((5, program.hidden.width))
+    with loaded(device, program, file) as model:
+        expected = model.results(rows, chunk=3)
+    for first in range(program.layers):
+        part = program.cut(first, first + 1)
+        with loaded(device, part, file) as model:
+            assert sum(model.costs.block_bytes(store) > 0 for store in Store) == 1
+            rows = model.results(rows, chunk=3)
+    np.testing.assert_array_equal(rows, expected)
+
+
+def test_no_size_changes_a_rotation_or_a_state(device, tiny, monkeypatch):
+    program, file = tiny(arch="qwen35", type="Q2_0", rotated=True, hidden=1280)
+    hidden = np.random.default_rng(0).standard_normal((12, 1280))
+
+    def results():
+        with loaded(device, program.cut(0, 1), file) as model:
+            return np.vstack([model.step(Part("a", hidden[:10])), model.step(Part("a", hidden[10:], True))])
+
+    expected = results()
+    monkeypatch.setattr(device.kernels, "recurrent_size", 16)
+    monkeypatch.setattr(device.kernels, "group_size", 16)
+    np.testing.assert_array_equal(results(), expected)
 
 
 def test_no_size_changes_a_result(device, tiny, monkeypatch):

@@ -1,4 +1,4 @@
-"""KV blocks that leave the device and come back, on every back end."""
+"""Blocks that leave the device and come back, on every back end."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nexamux.backends.opencl.budget import Budget
 from nexamux.backends.select import open_device
 from nexamux.models import load_model
 from nexamux.sizes import MIB
@@ -36,3 +37,17 @@ def test_spilled_kv_outlives_its_runner(backend, tmp_path, budget_bytes, kv_type
             model.restore("a", spilled)
             actual = [model.step(Part("a", row[None])) for row in hidden[70:]]
     np.testing.assert_array_equal(np.concatenate(actual), expected[70:])
+
+
+def test_a_state_of_many_upload_buffers_is_spilled_beside_its_kv(backend, tiny):
+    program, file = tiny(arch="qwen35", type="Q2_0", state_size=128)
+    hidden = np.random.default_rng(0).standard_normal((6, 256))
+    with closing(open_device(backend, 6 * MIB, None)) as device, loaded(device, program, file) as model:
+        assert model.costs.state_bytes > 20 * Budget.divide(device.budget_bytes).slot_bytes
+        expected = model.results(hidden)
+        model.step(Part("a", hidden[:3], outputs=0))
+        spilled = model.spill("a")
+        model.step(Part("b", np.full((1, 256), np.nan)))
+        model.restore("a", spilled)
+        actual = [model.step(Part("a", row[None])) for row in hidden[3:]]
+    np.testing.assert_array_equal(np.concatenate(actual), expected[3:])

@@ -36,10 +36,17 @@ def test_every_row_is_measured_and_nothing_is_left_behind(tmp_path):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     figures = {figure["name"]: figure for figure in report["figures"]}
-    for name in (*H100_TARGETS, "bound_8B", "bound_1.7B"):
+    for name in (*H100_TARGETS, "bound_8B", "bound_1.7B", "decode_Bonsai-2-2B", "prefill_Bonsai-2-2B"):
         assert figures[name]["value"] > 0 and figures[name]["target"] is None
         assert f"| {figures[name]['label']}" in done.stderr
-    assert figures["agreement_8B"]["met"] and figures["streamed_8B"]["met"]
+    for name in (
+        "agreement_8B",
+        "streamed_8B",
+        "agreement_Bonsai-2-2B",
+        "streamed_Bonsai-2-2B",
+        "agreement_Gemma_4",
+    ):
+        assert figures[name]["met"]
     assert "pinned tier" in figures["streamed_8B"]["note"]
     launches = sum(kernel["launches"] for kernel in report["kernels"] if kernel["step"] == "8B decode")
     assert f" {launches} launches a token" in figures["decode_8B"]["note"]

@@ -131,7 +131,7 @@ class Kernels:
         self.group_size = size = 1 << (most_items.bit_length() - 1)
         self.local_bytes: int = device.local_mem_size - _DRIVER_LOCAL_BYTES
         # A CPU runs a work-group's items one after another, the idle ones included.
-        on_cpu = bool(device.type & cl.device_type.CPU)
+        on_cpu = device.type & (cl.device_type.CPU | cl.device_type.GPU) == cl.device_type.CPU
         wide = min(size, 64) if on_cpu else size
         self.sizes = Sizes(wide, 4 * device.max_compute_units, wide, min(wide, 128), min(wide, 128))
         self.recurrent_size = min(wide, 128)

@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -24,7 +24,7 @@ from nexamux.cli.bench import token_waits
 from nexamux.cli.gpu.driving import Driven, driven, kernel_times, recorded_launches
 from nexamux.cli.gpu.figures import Failure, Figure, Finding, Target
 from nexamux.cli.gpu.limits import measure_limits
-from nexamux.cli.gpu.models import TINY, Subject
+from nexamux.cli.gpu.models import FAMILIES, TINY, Subject
 from nexamux.engine.engine import Engine
 from nexamux.engine.model import Model
 from nexamux.errors import NexaMuxError
@@ -127,15 +127,14 @@ def agreement(name: str, job: Job) -> Iterator[Finding]:
 def tensor_types(job: Job) -> Iterator[Finding]:
     like = job.subjects["8B"]
     for kind in [like.type] if job.tiny else [*CODE_SOURCED, *FLOAT_SOURCED]:
-        subject = replace(like, shape=TINY, type=kind, path=like.path.with_name(f"{kind.name}.gguf"))
-        label = f"Agreement with the CPU, a tiny {kind.name} model"
-        try:
-            with job.driving(subject) as (_, model):
-                model.load()
-                divergence = _divergence(_cpu_logits(subject), _logits(model))
-            yield Figure(f"agreement_{kind.name}", label, divergence, "", AGREEMENT)
-        except NexaMuxError as error:  # as when one type's kernels don't build
-            yield Failure(label, str(error))
+        yield _agreement_of_tiny(
+            job, Subject(kind.name, TINY, like.path.with_name(f"{kind.name}.gguf"), kind)
+        )
+
+
+def families(job: Job) -> Iterator[Finding]:
+    for name, shape in list(FAMILIES.items())[: 1 if job.tiny else None]:
+        yield _agreement_of_tiny(job, Subject(name, shape, job.subjects["8B"].path.with_name(f"{name}.gguf")))
 
 
 def decode(name: str, job: Job) -> Iterator[Finding]:
@@ -160,12 +159,14 @@ def decode(name: str, job: Job) -> Iterator[Finding]:
     )
 
 
-def prefill(job: Job) -> Iterator[Finding]:
-    subject, tokens = job.subjects["8B"], job.long_prompt
+def prefill(name: str, job: Job) -> Iterator[Finding]:
+    subject, tokens = job.subjects[name], job.long_prompt
     with job.serving(subject.written()) as (engine, [model]):
         _, *seconds = (token_waits(engine, model, tokens, 0)[0] for _ in range(1 + _ROUNDS))
     label = f"Prefill, {subject.label}"
-    yield job.figure(subject, "prefill_8B", label, tokens / median(seconds), "tokens/s", f"{tokens} tokens")
+    yield job.figure(
+        subject, f"prefill_{name}", label, tokens / median(seconds), "tokens/s", f"{tokens} tokens"
+    )
 
 
 def profile(name: str, job: Job) -> Iterator[Finding]:
@@ -252,15 +253,31 @@ SECTIONS: dict[str, Callable[[Job], Iterator[Finding]]] = {
     "agreement-1.7b": partial(agreement, "1.7B"),
     "decode-1.7b": partial(decode, "1.7B"),
     "decode-8b": partial(decode, "8B"),
-    "prefill": prefill,
+    "prefill-8b": partial(prefill, "8B"),
+    "agreement-bonsai-2": partial(agreement, "Bonsai-2-2B"),
+    "decode-bonsai-2": partial(decode, "Bonsai-2-2B"),
     "output": output_kernel,
     "paging": paging,
     "first-token": first_token,
     "profile-8b": partial(profile, "8B"),
     "profile-1.7b": partial(profile, "1.7B"),
+    "prefill-bonsai-2": partial(prefill, "Bonsai-2-2B"),
+    "profile-bonsai-2": partial(profile, "Bonsai-2-2B"),
     "agreement-8b": partial(agreement, "8B"),
+    "families": families,
     "types": tensor_types,
 }
+
+
+def _agreement_of_tiny(job: Job, subject: Subject) -> Finding:
+    label = f"Agreement with the CPU, a tiny {subject.name} model"
+    try:
+        with job.driving(subject) as (_, model):
+            model.load()
+            divergence = _divergence(_cpu_logits(subject), _logits(model))
+    except NexaMuxError as error:  # as when its kernels don't build
+        return Failure(label, str(error))
+    return Figure(f"agreement_{subject.name.replace(' ', '_')}", label, divergence, "", AGREEMENT)
 
 
 def _tokens(count: int) -> list[int]:
@@ -278,6 +295,7 @@ def _logits(model: Driven) -> NDArray[np.float32]:
 def _cpu_logits(subject: Subject) -> NDArray[np.float32]:
     cpu = open_device("cpu", subject.written().stat().st_size + 256 * MIB, None)
     with closing(cpu), driven(cpu, subject.path) as model:
+        model.load()
         return _logits(model)
 
 
