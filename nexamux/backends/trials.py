@@ -112,12 +112,6 @@ def paged_in(device: Device, program: Program, file: ModelFile) -> Iterator[Runn
         yield runner
 
 
-@contextmanager
-def resident(device: Device, program: Program, file: ModelFile, _: int) -> Iterator[tuple[Runner, list[int]]]:
-    with paged_in(device, program, file) as runner:
-        yield runner, []
-
-
 def _evict(runner: Runner, unit: int) -> None:
     with suppress(KeyError):  # it failed to come back while its upload was being timed
         runner.evict(unit)

@@ -141,7 +141,7 @@ def window(device, folder, _):
 
 
 def recurrence(device, folder, _):
-    """A prompt of two batches and stretches, then generated tokens, which take the fused way, from its state."""
+    """A prompt of two batches, then from its state generated tokens, which take the fused way."""
     file = weights(folder, {"filter": (96, 3), "one": (1,), "norm": (32,)})
     t, x, one = file.tensors, Buffer("x", 97), Buffer("one", 1)
     qkv, gate, out, turned = Buffer("qkv", 96), *(Buffer(name, 32) for name in ("gate", "out", "turned"))
@@ -181,7 +181,9 @@ def experts(device, folder, _):
     rng = np.random.default_rng(0)
     mixture, hidden = Mixture(write, rng, width=32, count=3, used=2), rng.standard_normal((3, 35))
     with closing(Routed(device, mixture)) as model:
-        return model.step(Part("a", hidden[:2], True), Part("b", hidden[2:]))
+        resident = model.step(Part("a", hidden[:2], True), Part("b", hidden[2:]))
+    with closing(Routed(device, mixture, group=1)) as model:
+        return np.vstack([resident, model.step(Part("a", hidden[:1], True))])
 
 
 OTHERS = {run.__name__: run for run in (window, recurrence, rotation, experts)}

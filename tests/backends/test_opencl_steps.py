@@ -139,6 +139,22 @@ def test_ranges_may_lack_a_store(device, tiny, arch):
     np.testing.assert_array_equal(rows, expected)
 
 
+@pytest.mark.parametrize("head_size", [256, 512])
+def test_the_largest_heads_need_only_32_kib_of_local_memory(device, tiny, monkeypatch, head_size):
+    program, file = tiny(layers=1, heads=9, kv_heads=1, head_size=head_size)
+
+    def results():
+        with loaded(device, program, file) as model:
+            prompt = model.step(Part("a", HIDDEN[:5], outputs=1))
+            return np.vstack([prompt, model.step(Part("a", HIDDEN[5:7], True))])
+
+    expected, asked, least = results(), [], (32 << 10) - kernels._DRIVER_LOCAL_BYTES
+    monkeypatch.setattr(device.kernels, "local_bytes", least)
+    CallCounter(monkeypatch).watch(cl, "LocalMemory", asked.append)
+    np.testing.assert_array_equal(results(), expected)
+    assert least / 2 < max(asked) <= least
+
+
 def test_no_size_changes_a_rotation_or_a_state(device, tiny, monkeypatch):
     program, file = tiny(arch="qwen35", type="Q2_0", rotated=True, hidden=1280)
     hidden = np.random.default_rng(0).standard_normal((12, 1280))
