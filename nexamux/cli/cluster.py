@@ -19,7 +19,6 @@ from nexamux.cli.terminal import log_to_stderr, printable
 from nexamux.cluster.address import Address, Local, parse_address, parse_cluster
 from nexamux.cluster.environment import require_ray, set_up_ray, shared_token
 from nexamux.cluster.processes import NodeOrder, Order, Processes, own_address, route_to
-from nexamux.cluster.settings import NodeSettings
 from nexamux.errors import NexaMuxError
 from nexamux.sizes import format_bytes
 
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 
 app = App(name="cluster", help="Start, join or check a cluster of machines.")
 
-_FLAGS = [f"--{name.replace('_', '-')}" for name in (*NodeSettings.__struct_fields__, "config")]
+_FLAGS = "--models --budget --host-budget --cache-budget --backend --devices --threads --config".split()  # noqa: SIM905
 _Flags = Annotated[
     str,
     Parameter(allow_leading_hyphen=True, help=f"Any of nexamuxd's {', '.join(_FLAGS)}."),

@@ -1,8 +1,5 @@
 """The settings that concern a node of a cluster."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from cyclopts import CycloptsError
 
 from nexamux.cli import defaults
@@ -12,21 +9,21 @@ from nexamux.cluster.settings import NodeSettings, Terms
 from nexamux.errors import NexaMuxError
 
 
-def node_settings(settings: Settings, folders: Sequence[Path | str] = ()) -> NodeSettings:
-    """`folders` are searched if the settings name none."""
+def node_settings(settings: Settings) -> NodeSettings:
     return NodeSettings(
-        models=tuple(map(str, [path.expanduser().absolute() for path in settings.models] or folders)),
+        models=tuple(str(path.expanduser().absolute()) for path in settings.models),
         budget=settings.budget,
         host_budget=settings.host_budget,
         cache_budget=settings.cache_budget,
         backend=settings.backend,
         devices=settings.devices,
         threads=settings.threads,
+        usual_folder=str(defaults.models_folder()),
     )
 
 
 def terms_of(settings: Settings, measure: bool = True) -> Terms:
-    daemons = node_settings(settings, [defaults.models_folder()])
+    daemons = node_settings(settings).over(NodeSettings())
     return Terms(daemons, read_own_settings, settings.stuck_timeout, measure)
 
 

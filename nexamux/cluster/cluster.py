@@ -67,8 +67,9 @@ class Cluster:
             member.settled.wait()
 
     def members(self) -> list[Member]:
-        with self._changing:
-            return sorted([*self._members.values(), *self._departed], key=lambda m: _natural(m.status.name))
+        """Waits for nothing."""
+        listed = [member for member in self._members.copy().values() if member.devices or not member.superseded]
+        return sorted([*listed, *self._departed], key=lambda member: _natural(member.status.name))
 
     def statuses(self) -> list[NodeStatus]:
         return [copy(member.status) for member in self.members()]
@@ -94,9 +95,9 @@ class Cluster:
         self.serve(None)
         self._closing.set()
         self._lister.join()
-        for member in self.members():
+        for member in self._members.values():
             member.leave("is no longer needed.")
-        for member in self.members():
+        for member in [*self._members.values(), *self._departed]:
             member.join()
         ray.shutdown()
 
@@ -133,24 +134,24 @@ class Cluster:
         alive = {
             node["NodeID"]: node for node in nodes if node["Alive"] and FRONT_LABEL not in node["Labels"]
         }
-        with self._changing:
-            for node_id in self._members.keys() - alive.keys():
-                member = self._members.pop(node_id)
+        for node_id in self._members.keys() - alive.keys():
+            self._members[node_id].leave("has left the cluster.")
+            if not (member := self._members.pop(node_id)).superseded:
                 self._departed = [*self._departed[1 - _MOST_DEPARTED :], member]
-                member.leave("has left the cluster.")
-            for node_id in sorted(alive.keys() - self._members.keys()):
-                status = NodeStatus(self._name_for(alive[node_id]), alive[node_id]["NodeManagerAddress"])
-                self._members[node_id] = Member(node_id, status, self._terms, self._reconcile)
+        for node_id in sorted(alive.keys() - self._members.keys()):
+            status = NodeStatus(self._name_for(alive[node_id]), alive[node_id]["NodeManagerAddress"])
+            self._members[node_id] = Member(node_id, status, self._terms, self._reconcile)
+            self._reconcile()
 
     def _name_for(self, node: dict[str, Any]) -> str:
         """One that is restarted takes its name back, even before Ray has missed it. Others get their own."""
         name: str = (node["NodeName"].strip() or node["NodeManagerHostname"])[:_LONGEST_NAME]
         self._departed = [member for member in self._departed if member.status.name != name]
-        for member in self._members.values():
+        for node_id, member in self._members.items():
             if member.status.name == name:
-                if member.status.state != "lost":
+                if member.status.state in ("starting", "up"):
                     return f"{name} ({node['NodeID'][:6]})"
-                member.status.name = f"{name} (before)"
+                member.status.name, member.superseded = f"{name} ({node_id[:6]})", True
         return name
 
 

@@ -28,6 +28,8 @@ from nexamux.weights.file import ModelFile
 
 Unpack = Callable[[Any], object] | None  # of the last call's result, if that is wanted
 
+_SHRUNK = "Another program took some of its memory. Restart the node to have that back."
+
 _costs: weakref.WeakKeyDictionary[Program, dict[tuple[str, str, int], Costs]] = weakref.WeakKeyDictionary()
 
 
@@ -39,10 +41,10 @@ class NodeDevice:
         self.node = link.status.name
         self.name = f"{facts.name} on {self.node}"
         self.backend = facts.backend
-        self.usable_bytes = usable_bytes
+        self.usable_bytes: int | None = None  # if that is why it was lost
         self.budget_bytes = min(facts.budget_bytes, usable_bytes or facts.budget_bytes)
         self.host_budget_bytes = facts.host_budget_bytes
-        self.notice = facts.notice
+        self.notice = facts.notice if self.budget_bytes == facts.budget_bytes else _SHRUNK
         self.link = link
         self.index = index
         self.calls: deque[Call] = deque()  # any thread may add to it, a finalizer included

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import platformdirs
 
 from nexamux.backends.cpu.kernels import INSTRUCTION_SETS, best_isa
 from nexamux.backends.select import open_devices, resolve_host_budget, speeds_of
 from nexamux.cluster.cache import Cache
 from nexamux.cluster.larder import Larder
-from nexamux.cluster.settings import VARIABLE, NodeSettings
+from nexamux.cluster.settings import VARIABLE, NodeSettings, from_text
 from nexamux.cluster.station import Station
 from nexamux.cluster.wire import MOST_DEVICES, DeviceFacts, NodeFacts, Pulse, Welcome
 from nexamux.errors import NexaMuxError
@@ -26,7 +25,7 @@ class Host:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         given = os.environ.get(VARIABLE)
-        own = msgspec.json.decode(given, type=NodeSettings) if given else read_settings()
+        own = from_text(given, NodeSettings) if given else read_settings()
         settings = own.over(welcome.settings)
         isa = os.environ["NEXAMUX_ISA"] = min(best_isa(), welcome.widest_isa, key=INSTRUCTION_SETS.index)
         selection = open_devices(settings.backend, settings.budget, settings.threads, settings.devices)

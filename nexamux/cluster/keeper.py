@@ -19,7 +19,7 @@ from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 
 from nexamux.cluster.processes import NodeOrder, Order, Started
-from nexamux.cluster.settings import FRONT_LABEL, VARIABLE
+from nexamux.cluster.settings import FRONT_LABEL, VARIABLE, from_text, to_text
 
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least. Nothing is put there, so it is never touched.
 _LONGEST_FOLDER = 70  # a socket's whole path may have 107 bytes
@@ -39,7 +39,7 @@ def _start(order: Order, node: NodeOrder, folder: Path, head: str | None) -> Nod
         node_ip_address=order.own_ip,
         node_name=node.name,
         labels={FRONT_LABEL: "true"} if node.settings is None else {},
-        env_vars={VARIABLE: msgspec.json.encode(node.settings).decode()} if node.settings else {},
+        env_vars={VARIABLE: to_text(node.settings)} if node.settings else {},
         num_cpus=0,
         num_gpus=0,
         resources={"TPU": 0},  # finding out about one calls a metadata address too
@@ -92,7 +92,7 @@ def _is_ours(process: psutil.Process) -> bool:
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.argv[1], type=Order)
+    order = from_text(sys.argv[1], Order)
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="nexamux-ray-", dir=None if short else "/tmp"))
     ended: SimpleQueue[object] = SimpleQueue()

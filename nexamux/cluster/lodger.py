@@ -97,6 +97,7 @@ class Lodger:
         self._blocks[number] = block
 
     def begin(self, runs: Sequence[tuple[Any, ...]], hidden: bytes, width: int) -> None:
+        self.in_step = False  # the last may have been given up
         runner, real = self._opened(), self._blocks.get
         # Numbers that the program ignores may be any.
         ours = [

@@ -1,12 +1,12 @@
 """One node's time in the cluster: greet it, measure it, watch it, and greet it again when Ray restarts it."""
 
+import logging
 import pickle
 import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from statistics import median
 from threading import Event, Thread
 
 import msgspec
@@ -23,6 +23,8 @@ from nexamux.cluster.wire import NodeFacts, Pulse, Welcome
 from nexamux.errors import DeviceError
 from nexamux.status import NodeStatus
 
+log = logging.getLogger(__name__)
+
 _PULSE_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0
 _GREETING_SECONDS = 60.0
@@ -37,13 +39,14 @@ class Member:
         self.status = status
         self.devices: dict[NodeDevice, Speed | None] = {}  # replaced, never changed; empty unless it is up
         self.settled = Event()  # its first greeting is over
+        self.superseded = False  # it was out of use when another node of its name joined
         self._actor = Actor(node_id)
         self._terms = terms
         self._on_change = on_change
         self._link = Link(self._actor, status, self._note_cut)
         self._usable_bytes: dict[int, int | None] = {}
         self._gone = Event()
-        self._thread = Thread(target=self._live, name="node", daemon=True)
+        self._thread = Thread(target=self._run, name="node", daemon=True)
         self._thread.start()
 
     def leave(self, cause: str) -> None:
@@ -52,6 +55,15 @@ class Member:
 
     def join(self) -> None:
         self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._live()
+        except Exception as error:
+            log.exception("Node %s is given up.", self.status.name)
+            self._link.cut(f"failed: {error!r}.")
+        self.settled.set()
+        self._actor.end()
 
     def _live(self) -> None:
         pause = 0.0
@@ -76,7 +88,6 @@ class Member:
             pause = _PULSE_SECONDS if lasted or not pause else min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._link = Link(self._actor, self.status, self._note_cut)
             self._gone.wait(_LONGEST_PAUSE_SECONDS / 5 if self.status.state == "refused" else pause)
-        self._actor.end()
 
     def _note_cut(self, link: Link) -> None:
         status = self.status
@@ -118,7 +129,7 @@ class Member:
             link.wait(self._actor.call("pulse", "swallow", data), _GREETING_SECONDS)
             return time.perf_counter() - started
 
-        hop = self.status.hop_seconds = median(seconds(b"") for _ in range(_HOPS))
+        hop = self.status.hop_seconds = min(seconds(b"") for _ in range(_HOPS))
         full = min(seconds(bytes(_PROBE_BYTES)) for _ in range(4))
         self.status.link_bytes_per_second = _PROBE_BYTES / max(full - hop, full / 2)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from nexamux.cluster.address import Address
-from nexamux.cluster.settings import NodeSettings
+from nexamux.cluster.settings import NodeSettings, to_text
 from nexamux.errors import NexaMuxError
 
 _CONNECT_SECONDS = 5
@@ -39,7 +39,7 @@ class Processes:
         """Returns at once."""
         # A session of its own keeps Ctrl-C from Ray, and marks every process that Ray starts.
         self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nexamux.cluster.keeper", msgspec.json.encode(order)],
+            [sys.executable, "-P", "-m", "nexamux.cluster.keeper", to_text(order)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

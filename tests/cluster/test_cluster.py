@@ -1,5 +1,6 @@
 """One daemon on `local:2`, which a third node joins. The tests run in order, since Ray starts slowly."""
 
+import fcntl
 import ipaddress
 import json
 import os
@@ -65,7 +66,7 @@ def third(daemon, tmp_path_factory):
     """It has no model of its own."""
     home = tmp_path_factory.mktemp("third")
     (home / "models").mkdir()
-    flags = ("--name", THIRD, "--models", home / "models", "--cache-budget", "20MiB")
+    flags = ("--name", THIRD, "--models", home / "models", "--cache-budget", "7MiB", "--host-budget", "100KiB")
     with running_node(home, "join", head_of(daemon), *flags, env={"NEXAMUX_BUDGET": "5MiB"}) as process:
         process.home = home
         wait_for_node(daemon, THIRD, "up")
@@ -158,7 +159,7 @@ def test_a_reply_outlives_its_nodes_actor_which_comes_back(daemon, alone):
 
 def test_a_node_that_joins_brings_its_own_settings(daemon, third):
     assert [device.budget_bytes for device in daemon.status().devices if device.node == THIRD] == [5 << 20]
-    assert node(daemon, THIRD).cache_budget_bytes == 20 << 20
+    assert node(daemon, THIRD).cache_budget_bytes == 7 << 20
     assert f"{THIRD}  up" in run_command("nexamux", "status", "--url", daemon.url).stdout
     assert f'nexamux_node_up{{node="{THIRD}"}} 1' in daemon.call("/metrics").body.decode()
 
@@ -211,6 +212,41 @@ def test_only_the_same_content_counts_as_the_nodes_own_copy(daemon, alone, third
     old = complete(daemon, "small")
     write_tiny_model(tmp_path / "new.gguf", context=4096, seed=5).replace(folder / "small.gguf")
     assert complete(daemon, "small") == complete(alone, "small") != old
+
+
+def test_spilled_kv_stays_on_its_node_within_its_bound(daemon, alone, third):
+    def turn(byte):
+        return daemon.call("/v1/completions", body("small", prompt=[byte] * 70)).json()
+
+    first = turn(1)
+    assert daemon.call("/models/unload", {"model": "small"}).status == 200
+    assert daemon.model("small").spilled_bytes > 0
+    again = turn(1)
+    assert again["choices"] == first["choices"] and again["usage"]["prompt_tokens_details"]["cached_tokens"]
+    turn(2), daemon.call("/models/unload", {"model": "small"})
+    [device] = [device for device in daemon.status().devices if device.node == THIRD]
+    assert 0 < device.spilled_bytes <= device.host_budget_bytes == 100 << 10
+
+
+def test_a_fetch_stalls_no_other_model_and_a_full_cache_makes_room(daemon, alone, third, folder, tmp_path):
+    # Too large for the node's budget, so its experts are routed one by one, and for its cache beside others.
+    write_tiny_model(tmp_path / "new", "mixtral", TensorType.Q8_0, layers=3, experts=8).replace(folder / "moe.gguf")
+    expected = complete(alone, "parts")
+    assert complete(daemon, "parts") == expected
+    with ThreadPoolExecutor(1) as client, (third.home / "cache/nexamux/weights/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as another daemon's fetch would hold it
+        fetching = client.submit(complete, daemon, "moe")
+        wait_until(lambda: any(model.name == "moe" and model.queued for model in daemon.status().models))
+        assert complete(daemon, "parts") == expected and not fetching.done()
+    assert fetching.result() == complete(alone, "moe")
+    assert "partly" in daemon.model("moe").unit_tiers
+    before = node(daemon, THIRD).fetched_bytes
+    assert complete(daemon, "parts") == expected
+    assert node(daemon, THIRD).fetched_bytes > before and node(daemon, THIRD).cache_bytes <= 7 << 20
+
+    write_tiny_model(tmp_path / "new", type=TensorType.F32, layers=4).replace(folder / "vast.gguf")
+    refusal = daemon.call("/v1/completions", body("vast")).json()["error"]["message"]
+    assert f"On node {THIRD}, its `cache_budget` of 7 MiB has no room" in refusal
 
 
 def test_check_reports_each_node_and_names_one_of_another_version(daemon, third, tmp_path):

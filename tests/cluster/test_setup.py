@@ -11,9 +11,10 @@ from nexamux.cli.daemon import parse_settings
 from nexamux.cluster.address import Address, Local, parse_cluster
 from nexamux.cluster.environment import shared_token
 from nexamux.cluster.processes import own_address, route_to
-from nexamux.cluster.settings import NodeSettings
+from nexamux.cluster.settings import NodeSettings, from_text, to_text
 from nexamux.cluster.wire import pack_rows, unpack_rows
 from nexamux.errors import NexaMuxError
+from nexamux.sizes import Share
 from tests.daemon import run_command
 
 
@@ -58,6 +59,13 @@ def test_a_nodes_own_settings_beat_the_daemons():
     assert NodeSettings(budget=3, host_budget=0, backend="cpu").over(daemons) == NodeSettings(
         budget=3, host_budget=0, threads=2, backend="cpu"
     )
+
+
+def test_a_node_with_no_folders_looks_in_its_usual_one_and_the_daemons():
+    daemons = from_text(to_text(NodeSettings(models=("/latin-\udce9",), budget=Share(0.5))), NodeSettings)
+    merged = NodeSettings(usual_folder="/usual").over(daemons)
+    assert (merged.models, merged.budget) == (("/usual", "/latin-\udce9"), Share(0.5))
+    assert NodeSettings(models=("/own",), usual_folder="/usual").over(daemons).models == ("/own",)
 
 
 def test_the_token_is_made_private_and_read_as_people_save_it(tmp_path, monkeypatch):
