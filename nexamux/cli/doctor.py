@@ -118,6 +118,8 @@ def _device_line(number: int, device: Offered) -> str:
 
 
 def _choice_lines(settings: Settings, tried: Probe) -> Iterator[str]:
+    if settings.cluster:
+        yield "A cluster's nodes, which `nexamux cluster check` shows. As one of them, this machine offers:"
     yield from tried.chosen
     yield from tried.remarks
     if any(device.kind in _KINDS for device in tried.offered):

@@ -68,7 +68,9 @@ class Cluster:
 
     def members(self) -> list[Member]:
         """Waits for nothing."""
-        listed = [member for member in self._members.copy().values() if member.devices or not member.superseded]
+        listed = [
+            member for member in self._members.copy().values() if member.devices or not member.superseded
+        ]
         return sorted([*listed, *self._departed], key=lambda member: _natural(member.status.name))
 
     def statuses(self) -> list[NodeStatus]:
