@@ -68,7 +68,7 @@ class Actor:
         self._handle: Any = ray.remote(**options)(_shell()).remote()
 
     def call(self, thread: str, method: str, *arguments: object, retries: int = 0) -> Reference:
-        """Goes beneath `remote()`, whose checks are a twentieth of a step's round trip."""
+        """Goes beneath `remote()`, whose checks would be paid for every token."""
         return self._handle._actor_method_call(
             method,
             args=arguments,
