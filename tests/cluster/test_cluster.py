@@ -72,7 +72,7 @@ def third(daemon, tmp_path_factory):
         "--models",
         home / "models",
         "--cache-budget",
-        "7MiB",
+        "6.5MiB",
         "--host-budget",
         "100KiB",
     )
@@ -168,7 +168,7 @@ def test_a_reply_outlives_its_nodes_actor_which_comes_back(daemon, alone):
 
 def test_a_node_that_joins_brings_its_own_settings(daemon, third):
     assert [device.budget_bytes for device in daemon.status().devices if device.node == THIRD] == [5 << 20]
-    assert node(daemon, THIRD).cache_budget_bytes == 7 << 20
+    assert node(daemon, THIRD).cache_budget_bytes == 6656 << 10
     assert f"{THIRD}  up" in run_command("nexamux", "status", "--url", daemon.url).stdout
     assert f'nexamux_node_up{{node="{THIRD}"}} 1' in daemon.call("/metrics").body.decode()
 
@@ -253,11 +253,11 @@ def test_a_fetch_stalls_no_other_model_and_a_full_cache_makes_room(daemon, alone
     assert daemon.model("moe").weight_bytes > 5 << 20
     before = node(daemon, THIRD).fetched_bytes
     assert complete(daemon, "parts") == expected
-    assert node(daemon, THIRD).fetched_bytes > before and node(daemon, THIRD).cache_bytes <= 7 << 20
+    assert node(daemon, THIRD).fetched_bytes > before and node(daemon, THIRD).cache_bytes <= 6656 << 10
 
     write_tiny_model(tmp_path / "new", type=TensorType.F32, layers=4).replace(folder / "vast.gguf")
     refusal = daemon.call("/v1/completions", body("vast")).json()["error"]["message"]
-    assert f"On node {THIRD}, its `cache_budget` of 7 MiB has no room" in refusal
+    assert f"On node {THIRD}, its `cache_budget` of 6.5 MiB has no room" in refusal
 
 
 def test_check_reports_each_node_and_names_one_of_another_version(daemon, third, tmp_path):
