@@ -19,6 +19,7 @@ from nexamux.weights.file import ModelFile
 from nexamux.weights.split import present_parts
 
 _IDLE_SECONDS = 2.0  # a model with no step for this long gives up its place in a full cache
+_PATIENCE_SECONDS = 30.0  # for one to become so
 
 Key = tuple[int, int]  # a device, and one of its runners
 
@@ -100,7 +101,7 @@ class Larder:
                     yield ModelFile(found.path)
 
     def _entry(self, digest: str, program: Program, end: int) -> Entry:
-        chunks, deadline = chunks_of(program, end), time.monotonic() + _IDLE_SECONDS
+        chunks, deadline = chunks_of(program, end), time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
                 return self.cache.open(digest, chunks)

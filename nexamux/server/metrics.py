@@ -76,8 +76,7 @@ class Snapshot:
         yield GaugeMetricFamily("nexamux_rejected_files", "Files not served.", len(self.status.rejected))
 
     def _of_nodes(self) -> Iterator[Metric]:
-        if not (nodes := self.status.nodes):
-            return
+        nodes = self.status.nodes
         up = GaugeMetricFamily("nexamux_node_up", "1 if it can be used.", labels=["node"])
         for node in nodes:
             up.add_metric([node.name], node.state == "up")

@@ -38,10 +38,9 @@ def raylet_of(pid, name):
 
 
 def actor_of(pid, name):
-    [actor] = [
-        p for p in raylet_of(pid, name).children() if "".join(_arguments(p)).startswith("ray::NexaMux")
-    ]
-    return actor
+    """The oldest, since `cluster check` starts one too."""
+    actors = (p for p in raylet_of(pid, name).children() if "".join(_arguments(p)).startswith("ray::NexaMux"))
+    return min(actors, key=psutil.Process.create_time)
 
 
 def kill_node(pid, name):

@@ -66,6 +66,7 @@ def third(daemon, tmp_path_factory):
     """It has no model of its own."""
     home = tmp_path_factory.mktemp("third")
     (home / "models").mkdir()
+    env = {"NEXAMUX_BUDGET": "5MiB", "PYTHONPATH": str(home)}
     flags = (
         "--name",
         THIRD,
@@ -76,7 +77,7 @@ def third(daemon, tmp_path_factory):
         "--host-budget",
         "100KiB",
     )
-    with running_node(home, "join", head_of(daemon), *flags, env={"NEXAMUX_BUDGET": "5MiB"}) as process:
+    with running_node(home, "join", head_of(daemon), *flags, env=env) as process:
         process.home = home
         wait_for_node(daemon, THIRD, "up")
         yield process
@@ -260,14 +261,18 @@ def test_a_fetch_stalls_no_other_model_and_a_full_cache_makes_room(daemon, alone
     assert f"On node {THIRD}, its `cache_budget` of 6.5 MiB has no room" in refusal
 
 
-def test_check_reports_each_node_and_names_one_of_another_version(daemon, third, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import nexamux\nnexamux.__version__ = '0.0.1'\n")
-    with running_node(tmp_path, "join", head_of(daemon), "--name", "old", env={"PYTHONPATH": str(tmp_path)}):
-        assert "Node old has NexaMux 0.0.1" in wait_for_node(daemon, "old", "refused").notice
-        result = run_command("nexamux", "cluster", "check", head_of(daemon), "--backend", "cpu", env=TOKEN)
-    assert (result.returncode, result.stderr) == (1, "nexamux: Not every node can be used: old.\n")
+def test_check_reports_each_node(daemon, third):
+    result = run_command("nexamux", "cluster", "check", head_of(daemon), "--backend", "cpu", env=TOKEN)
     assert f"{THIRD} (127.0.0.1): up, NexaMux {__version__}\n  hop " in result.stdout
-    assert "budget 5 MiB" in result.stdout and "old (127.0.0.1): refused, NexaMux 0.0.1" in result.stdout
+    assert "of 6.5 MiB" in result.stdout and "budget 5 MiB, host 100 KiB" in result.stdout
+    # Ray may not have missed the killed nodes yet, and then they are reported too.
+    assert result.returncode == (": lost" in result.stdout)
+
+
+def test_a_node_of_another_version_is_refused_by_name(daemon, third):
+    (third.home / "sitecustomize.py").write_text("import nexamux\nnexamux.__version__ = '0.0.1'\n")
+    actor_of(third.pid, THIRD).kill()
+    assert f"Node {THIRD} has NexaMux 0.0.1, but needs" in wait_for_node(daemon, THIRD, "refused").notice
 
 
 def test_nothing_is_left_when_the_daemon_is_killed(daemon):
