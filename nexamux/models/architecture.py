@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from nexamux.backends.ops import Buffer, Evaluate, Linear, Projection, Select, Source
+from nexamux.backends.ops import Buffer, Evaluate, Linear, Op, Projection, Select, Source
 from nexamux.backends.program import Program, Unit
 from nexamux.backends.table import Table
 from nexamux.models.config import Config, Conventions
@@ -21,13 +21,15 @@ class Architecture(Conventions):
 
     def record_encoder(self, r: Recorder, configs: list[Config]) -> Program:
         """Its result is the hidden row of every token."""
-        hidden, units = Buffer("hidden", r.config.hidden), []
+        hidden, layers = Buffer("hidden", r.config.hidden), []
         r.last_writer = len(configs)
         for config in configs:
             r.begin_layer(config)
             self.layer(r, hidden if config.layer else r.layer_norm(hidden, "token_embd_norm", in_layer=False))
-            units.append(Unit(f"layer {config.layer}", tuple(r.ops)))
-        return Program(tuple(units), len(units), hidden, hidden, encoder_context=r.config.context)
+            layers.append(r.ops)
+        return Program(
+            tuple(_layer_units(layers)), len(layers), hidden, hidden, encoder_context=r.config.context
+        )
 
     def record_decoder(
         self, r: Recorder, configs: list[Config], embedding: Table, generates: bool
@@ -49,14 +51,17 @@ class Architecture(Conventions):
         head, cap = r.projection("output", matrix, logits), r.settings.number("final_logit_softcapping", 0)
         if not generates:
             r.tensors.skipped.add(matrix.name)
-        source = r.as_read_by(matrix, Source(final)) if generates else None
-        units = [Unit(f"layer {index}", tuple(ops)) for index, ops in enumerate(layers)]
-        if not source:
-            return Program(tuple(units), len(layers), hidden, final)
+            return Program(tuple(_layer_units(layers)), len(layers), hidden, final)
+        source = r.as_read_by(matrix, Source(final))  # any rotation joins the last layer
+        units = _layer_units(layers)
         units += _output_units(source, head, max(map(_unit_bytes, units)))
         if cap:
             units[-1] = replace(units[-1], ops=(*units[-1].ops, Evaluate(Source(logits), logits, cap=cap)))
         return Program(tuple(units), len(layers), hidden, logits)
+
+
+def _layer_units(layers: list[list[Op]]) -> list[Unit]:
+    return [Unit(f"layer {index}", tuple(ops)) for index, ops in enumerate(layers)]
 
 
 def _unit_bytes(unit: Unit) -> int:

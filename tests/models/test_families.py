@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from nexamux.backends.cpu.embedding import Embedding
 from nexamux.backends.program import Store
 from nexamux.backends.select import open_device
 from nexamux.cli.inspect import inspect
@@ -16,6 +17,7 @@ from nexamux.models import load_model
 from nexamux.sizes import parse_budget
 from nexamux.weights.file import ModelFile
 from tests import reference
+from tests.backends.programs import Part, loaded
 from tests.conftest import DEVICE_BUDGET
 from tests.model_files import FAMILIES, write_tiny_model
 from tests.models.passes import TOKENS, gap, stepped_logits
@@ -85,6 +87,15 @@ def test_the_engine_says_the_same_in_the_smallest_budget(packed, backend, family
 
     roomy, smallest = reply(DEVICE_BUDGET)
     assert reply(smallest)[0] == roomy
+
+
+def test_the_top_candidates_are_capped_too(either, exact):
+    path, expected = exact("gemma3")
+    network = load_model(file := ModelFile(path))
+    with loaded(either, network.program, file) as model:
+        hidden = Embedding(file, network.embedding).rows(TOKENS[:5])
+        [found] = model.step(Part(0, hidden, outputs=1, candidates=3))
+    assert np.allclose(np.sort(found)[-3:], np.sort(expected[4])[-3:], atol=0.01)
 
 
 def test_layers_that_draft_later_tokens_are_skipped(cpu, tmp_path):
