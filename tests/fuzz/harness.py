@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["nexamux.weights", "nexamux.models", "n
     from nexamux.weights.file import ModelFile
     from nexamux.weights.synthetic import vocabulary
     from nexamux.weights.tensor import TensorType
-    from tests.model_files import ARCHITECTURES, write_tiny_model
+    from tests.model_files import ARCHITECTURES, FAMILIES, write_tiny_model
     from tests.running import device_logits
 
 SMALLEST = {"layers": 1, "hidden": 2, "ffn": 2, "heads": 1, "kv_heads": 1, "head_size": 16, "vocab": 262}
@@ -70,10 +70,28 @@ def serve(path, device):
             TextStream(tokenizer, []).push(Sampler(sampling).choose(logits[-1], tokens))
 
 
+def draw_family_sizes(draw, family, layers, block):
+    """Of the parts that only some families have."""
+    pick, count, key_heads = draw.PickValueInList, draw.ConsumeIntInRange, draw.ConsumeIntInRange(1, 3)
+    sizes = {
+        "window": pick([1, 2, 5, 33]),
+        "experts": count(1, 17),
+        "experts_used": count(1, 3),
+        "taps": count(2, 8),
+        "key_heads": key_heads,
+        "value_heads": key_heads * count(1, 2),
+        "state_size": 32 * count(1, 8),
+        "global_head_size": max(block, 32) * count(1, 512 // max(block, 32)),
+        "shared_kv_layers": count(0, layers - 1),
+        **{name: block * count(1, 3) for name in ("expert_ffn", "shared_ffn", "per_layer_width")},
+    }
+    return {name: size for name, size in sizes.items() if getattr(family, name, 0)}
+
+
 def draw_model(path, data):
     draw = atheris.FuzzedDataProvider(data)
     pick, count = draw.PickValueInList, draw.ConsumeIntInRange
-    arch, kind = pick(list(ARCHITECTURES)), pick(list(TensorType))
+    arch, kind = pick([*ARCHITECTURES, *FAMILIES]), pick(list(TensorType))
     block = kind.block_weights
     head_size, kv_heads = 16 * count(1, 16), count(1, 3)
     heads = kv_heads * count(1, 5)
@@ -83,9 +101,15 @@ def draw_model(path, data):
     sizes |= {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "layers": count(1, 2)}
     options = {name: draw.ConsumeBool() for name in ("tied", "rope_freqs")}
     options |= {"yarn": pick([None, (4.0, 8)]), "rope_dims": 2 * count(1, head_size // 2)}
+    settings = [f"{arch}.{name}" for name in SETTINGS]
+    if family := FAMILIES.get(arch):
+        sizes["layers"] = count(2, 4)
+        sizes |= draw_family_sizes(draw, family, sizes["layers"], block)
+        options = {"rope_dims": options["rope_dims"], "rotated": block >= 128 and options["tied"]}
+        settings = list(family.metadata())
     metadata = dict(pick([{}, SENTENCEPIECE]))
     for _ in range(count(0, 3)):
-        metadata[pick([*KEYS, *(f"{arch}.{name}" for name in SETTINGS)])] = pick(ODD_VALUES)
+        metadata[pick([*KEYS, *settings])] = pick(ODD_VALUES)
     write_tiny_model(path, arch, kind, metadata=metadata, **SMALLEST | sizes | options)
 
 
@@ -112,7 +136,7 @@ def main(mode, folder, *options):
             print(dict(reached), flush=True)
 
     limits = ["-timeout=20", "-rss_limit_mb=1500", f"-artifact_prefix={folder}/", "-len_control=0"]
-    limits += ["-max_len=32"] * (mode == "models")
+    limits += ["-max_len=48"] * (mode == "models")
     atheris.Setup([sys.argv[0], *limits, *options, str(corpus)], one_input)
     atheris.Fuzz()
 
