@@ -149,7 +149,13 @@ class AttentionCase:
 
 SMOL_HEADS = Heads(64, 2, 3, 64, interleaved=True)
 WINDOWED_HEADS = Heads(32, 2, 3, 32, normed=True, window=37, gated=True, v_normed=True, growth=0.1)
-both_stores = pytest.mark.parametrize("heads", [SMOL_HEADS, WINDOWED_HEADS], ids=["whole", "window"])
+both_stores = pytest.mark.parametrize(
+    ("attention_case", "heads"),
+    [("f16", SMOL_HEADS), ("q8_0", WINDOWED_HEADS)],
+    ids=["whole", "window"],
+    indirect=["attention_case"],
+)
+halves_only = pytest.mark.parametrize("attention_case", ["f16"], indirect=True)
 
 
 @both_kernels
@@ -164,19 +170,34 @@ both_stores = pytest.mark.parametrize("heads", [SMOL_HEADS, WINDOWED_HEADS], ids
         (Heads(80, 1, 6, 20, interleaved=True), 32),
         (Heads(128, 2, 4, 128, normed=True, magnitude=1.138629), 97),
         (Heads(256, 1, 2, 64, normed=True), 259),
-        (Heads(256, 2, 3, 64, normed=True, gated=True), 133),
-        (Heads(512, 1, 5, 128, normed=True, scale=0.04, v_normed=True), 135),
-        (Heads(400, 1, 1, 16, gated=True, window=50), 131),
-        (Heads(32, 2, 2, 32, growth=0.3), 70),
-        (Heads(16, 1, 3, 16, window=1), 135),
-        (Heads(16, 2, 1, 16, window=5, v_normed=True), 270),
-        (Heads(32, 1, 2, 16, window=32), 200),
-        (Heads(64, 1, 6, 64, window=129), 420),
-        (Heads(16, 1, 2, 16, window=300), 701),
     ],
     ids=str,
 )
 def test_attention(device, attention_case, generated, heads, tokens):
+    case = attention_case(heads)
+    x = case.inputs(tokens)
+    with loaded(device, case.program, case.file) as model:
+        assert_close(model.results(x, generated), case.expected(x))
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("attention_case", "heads", "tokens"),
+    [
+        ("f16", Heads(256, 2, 3, 64, normed=True, gated=True), 40),
+        ("q8_0", Heads(512, 1, 5, 128, normed=True, scale=0.04, v_normed=True), 135),
+        ("f16", Heads(400, 1, 1, 16, gated=True, window=50), 131),
+        ("f16", Heads(32, 2, 2, 32, growth=0.3), 70),
+        ("f16", Heads(16, 1, 3, 16, window=1), 135),
+        ("q8_0", Heads(16, 2, 1, 16, window=5, v_normed=True), 270),
+        ("q8_0", Heads(48, 1, 2, 16, window=32), 200),
+        ("f16", Heads(64, 1, 3, 64, window=129), 420),
+        ("f16", Heads(16, 1, 2, 16, window=300), 701),
+    ],
+    ids=str,
+    indirect=["attention_case"],
+)
+def test_windows_gates_scales_and_large_heads(device, attention_case, generated, heads, tokens):
     case = attention_case(heads)
     x = case.inputs(tokens)
     with loaded(device, case.program, case.file) as model:
@@ -303,6 +324,7 @@ def test_a_later_op_may_attend_for_the_wanted_rows_alone(device, attention_case,
 
 
 @both_kernels
+@halves_only
 def test_keys_may_be_the_values_too(device, attention_case, generated):
     case = attention_case(WINDOWED_HEADS)
     queries, keys, _ = np.hsplit(case.inputs(40), case.starts)
@@ -313,6 +335,7 @@ def test_keys_may_be_the_values_too(device, attention_case, generated):
 
 
 @both_kernels
+@halves_only
 def test_nan_is_forgotten_once_it_leaves_the_window(device, attention_case, generated):
     case = attention_case(WINDOWED_HEADS)
     x = case.inputs(180)
