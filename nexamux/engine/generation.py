@@ -25,7 +25,9 @@ class Generation(Progress):
     ) -> None:
         length = len(request.prompt)
         first_output = 0 if request.score_prompt else length - 1
-        super().__init__(list(request.prompt), length, model=model, first_output=first_output)
+        super().__init__(
+            list(request.prompt), length, model=model, first_output=first_output, call=request.call
+        )
         self.served = model  # whichever replica runs it
         self.cached_tokens: int | None = None
         self.first_token_at = self.last_token_at = 0.0

@@ -1,13 +1,15 @@
 """Decides what each step holds. Pure: it has no clock, thread or device.
 
-KV goes to the oldest sequence first. One that needs room may pause younger ones, which resume later,
-so the oldest always finishes. One that is held counts as the youngest of all. A step's tokens go to
-replies first, then to the shortest prompts.
+Sequences stand in a line, oldest first, but with each call's second behind every call's first, and so on.
+KV and the places in a step go to the front of the line. One that needs room may pause those behind it, which
+resume later, so the oldest always finishes. One that is held goes to the back. A step's tokens go to replies
+first, then to the calls with least to read.
 """
 
+import itertools
 import sys
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -42,6 +44,7 @@ class Progress(Cached):
 
     model: Spread
     first_output: int  # the first position whose logits are still wanted
+    call: object = field(default_factory=object)  # as `Request.call`
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
     candidates: int = 0  # how many of the largest logits its sampling needs; 0 is all
     held: bool = False  # its reader has stalled, so it takes no step and is the first to be paused
@@ -127,6 +130,8 @@ class Scheduler(Generic[S]):
         held: list[S] = []
         for sequence in self.sequences:  # another thread may change `held`, so it is read once
             (held if sequence.held or sequence.parked else line).append(sequence)
+        if len(line) > 2:
+            line = _call_by_call(line)
         for model in models:
             plan = self._plan_for(model, line, held, most_prompt_tokens)
             if plan.work or plan.admitted:
@@ -206,6 +211,11 @@ def fit_together(models: Iterable[Spread], pager: Pager | None = None) -> bool:
     )
 
 
+def _call_by_call(line: list[S]) -> list[S]:
+    places: defaultdict[object, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(line, key=lambda sequence: next(places[sequence.call]))
+
+
 def _pauses(
     lacking: dict[Pager, int], paused: list[S], younger: list[S], kept: Collection[Block]
 ) -> list[S] | None:
@@ -273,7 +283,10 @@ def _share_out(model: Spread, ready: list[S], prompts: list[S], chunk: int) -> l
     if prompts:
         # However many short prompts arrive, the oldest keeps half of the chunk.
         reserved = min(min(chunk, model.step_tokens) // 2, prompts[0].prompt_unplanned)
-        for sequence in sorted(prompts, key=lambda sequence: sequence.prompt_unplanned):
+        unread: Counter[object] = Counter()
+        for sequence in prompts:
+            unread[sequence.call] += sequence.prompt_unplanned
+        for sequence in sorted(prompts, key=lambda each: (unread[each.call], each.prompt_unplanned)):
             start = sequence.position
             reserved *= sequence is not prompts[0]
             scored = max(0, sequence.first_output - start) + slots_left

@@ -70,9 +70,10 @@ def random_traffic(seed, devices, faults=False, encoder=False, hybrid=False):
             )
             prompt = prompt[: context - 1]
             reply_tokens = rng.randint(1, min(60, context - len(prompt)))
+            call = object()
             for _ in range(rng.choice([1, 1, 3]) if hybrid else 1):
                 sequence = world.submit(model, prompt, reply_tokens, scored=chance < 0.01)
-                sequence.opening_tokens = 70
+                sequence.call, sequence.opening_tokens = call, 70
                 sequence.keeps_kv &= not (hybrid and reply_tokens == 1)  # as a text to embed
         elif chance < 0.14 and sequences:
             world.end(rng.choice(sequences))
@@ -232,6 +233,50 @@ def test_a_short_prompt_passes_long_ones():
     while short not in world.finished:
         world.advance()
     assert sum(sequence.computed for sequence in long) < 1000
+
+
+@pytest.mark.parametrize(
+    ("budget", "prompts", "reply_tokens"),
+    [
+        (9000, [[1] * 10] * 40, 30),  # they fill every step
+        (500, [[1] * 10] * 40, 20),  # or the budget
+        (9000, [[1] * 2000] * 40, 1),  # or wait for the first
+        (9000, [[token] * 100 for token in range(40)], 1),  # or are all shorter
+    ],
+)
+def test_a_call_with_many_sequences_keeps_no_other_waiting(budget, prompts, reply_tokens):
+    world = even_world(budget, models=1)
+    many = world.submit_together(world.models[0], prompts, reply_tokens)
+    while sum(sequence.computed for sequence in many) < 250 and not world.finished:
+        world.advance()
+    other = world.submit(world.models[0], [99] * 120, 3)
+    while other not in world.finished:
+        world.advance()
+    assert len(world.finished) < 12
+    world.drain()
+
+
+def test_nor_do_later_calls_starve_it():
+    world = even_world(9000, models=1)
+    many = world.submit_together(world.models[0], [[1]] * 3, 3)
+    for _ in range(100):
+        while len(world.scheduler.sequences) < 40:
+            world.submit(world.models[0], [2], 100)
+        world.advance()
+    assert world.finished == many
+
+
+@pytest.mark.parametrize(("expert_bytes", "others", "chunk"), [(0, 0, 40), (1, 0, 160), (1, 1, 10)])
+def test_a_slow_prompt_that_is_alone_is_read_in_chunks_that_pay_for_unpacking(expert_bytes, others, chunk):
+    world = even_world(9000)
+    world.models[0].parts[0].expert_bytes = expert_bytes
+    for model in world.models[: 1 + others]:
+        sequence = world.submit(model, [1] * 1000, 1)
+        sequence.parked = False
+        world.memory.select(model, ())
+        world.memory.kv.admit(model, sequence, 0)
+    world.scheduler.record(world.scheduler.plan_for(world.models[0]), seconds=100, paging_seconds=0)
+    assert [work.count for work in world.scheduler.plan_for(world.models[0]).work] == [chunk]
 
 
 def test_sequences_that_share_a_prefix_are_charged_for_it_once():

@@ -53,6 +53,12 @@ class World:
         self.models.append(Spread("encoder", self.memory, program, NO_FILE))
         return self.models[-1]
 
+    def submit_together(self, model, prompts, reply_tokens):
+        sequences = [self.submit(model, prompt, reply_tokens) for prompt in prompts]
+        for sequence in sequences:
+            sequence.call = sequences[0].call
+        return sequences
+
     def end(self, sequence):
         self.placer.leave(sequence, self.now)
         self.finished.append(sequence)
