@@ -17,7 +17,7 @@ from tests.conftest import missing
 
 ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "native"
-KERNEL_TESTS = ("kernels", "attention", "elementwise", "recurrences")
+KERNEL_TESTS = ("kernels", "attention", "elementwise", "recurrences", "experts")
 # Inlining and unrolling for every tensor type would make the build take minutes.
 QUICKLY = ["-O1", "-g1", "-finline-small-functions", "-Dalways_inline=unused", "-DUNROLLED=", "-Wno-psabi"]
 
