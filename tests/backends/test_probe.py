@@ -16,7 +16,8 @@ def test_a_device_is_measured_once_within_its_budget(backend, buffers, tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with closing(open_device(backend, 2 * MIB, None)) as device:
         speed = speed_of(device)
-        assert min(msgspec.structs.astuple(speed)) > 0
+        *local, hop_seconds, link_seconds_per_byte = msgspec.structs.astuple(speed)
+        assert min(local) > 0 == hop_seconds == link_seconds_per_byte
         assert buffers.alive == 0 and buffers.peak <= 2 * MIB
         other = Speed(1, 2, 3, 4)
         monkeypatch.setattr(probe, "_measure", lambda *_: other)
