@@ -10,7 +10,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +18,8 @@ import psutil
 
 from benchmarks.measuring import Table, Timing, cached_model, random_prompt, timed_completion
 from nexamux.backends.linux import physical_cores
+from nexamux.models import load_model
+from nexamux.weights.file import ModelFile
 from tests.daemon import Daemon, running_daemon, wait_until
 from tests.model_files import write_tiny_model
 
@@ -34,6 +36,15 @@ def daemon_on(models: Sequence[Path], *flags: str, core: int | None = None) -> I
     paths = [word for model in models for word in ("--models", model)]
     with running_daemon(*paths, *common, *flags, under=under) as daemon:
         yield daemon
+
+
+def even_split(path: Path) -> tuple[int, int]:
+    """The layers of two ranges that read about as many bytes. The second has the output matrix too."""
+    with closing(ModelFile(path)) as file:
+        program = load_model(file).program
+    whole = program.bytes_read(0)
+    cut = min(program.cuts[1:-1], key=lambda cut: abs(program.cut(0, cut).bytes_read(0) - whole / 2))
+    return cut, program.layers - cut
 
 
 def streams(daemons: Sequence[Daemon], path: Path, each: int, tokens: int) -> list[Timing]:
@@ -111,13 +122,13 @@ def main() -> None:
     path, cores = cached_model(arguments.model), physical_cores()[:2]
     if len(cores) < 2:
         raise SystemExit("This needs two cores.")
-    table, notes = Table(1), []
+    table, notes, (first, second) = Table(1), [], even_split(path)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        tiny = write_tiny_model(Path(folder, "tiny.gguf"), context=512)
+        tiny = write_tiny_model(Path(folder, "tiny.gguf"), context=512, layers=first + second)
         alone = [stack.enter_context(daemon_on([path, tiny], core=core)) for core in cores]
         streams(alone, path, 1, 2)
-        for name, flags, hops in (("Replicas", (), 1), ("Split", ("--split", "1,1"), 2)):
+        for name, flags, hops in (("Replicas", (), 1), ("Split", ("--split", f"{first},{second}"), 2)):
             with daemon_on([path, tiny], "--cluster", "local:2", "--threads", "1", *flags) as front:
                 notes.append(measure(table, name, hops, front, alone, path, tiny, arguments.streams))
     print("", *notes, sep="\n")

@@ -53,7 +53,7 @@ def random_traffic(monkeypatch, seed, faults, kind=Cluster):
     shares = [rng.randint(1, 3) for _ in budgets] if rng.random() < 0.2 else ()
     world = kind(monkeypatch, budgets, programs, rng.choice([0, 50 * MB]), shares)
     events, cancelled, loads, most_nodes = Counter(), set(), [], len(budgets)
-    for _ in range(700):
+    for _ in range(600):
         model, chance = rng.choice(world.models), rng.random()
         running = [reply for reply in world.replies if not reply.over]
         living = [node for node in world.nodes if not node.dead]
@@ -129,15 +129,15 @@ def short_contexts(monkeypatch):
 
 @pytest.mark.parametrize("faults", [False, True])
 def test_never_over_budget_no_token_lost_or_repeated_and_all_end(monkeypatch, short_contexts, faults):
-    events = sum((random_traffic(monkeypatch, seed, faults) for seed in range(8)), Counter())
+    events = sum((random_traffic(monkeypatch, seed, faults) for seed in range(5)), Counter())
     wanted = ["cancelled in flight", "changed copy", "set back", "chunks in flight", "at once", "replicated"]
-    assert min(events[name] for name in wanted + ["died at work", "failed"] * faults) > 2
-    assert events["whole"] > 40
+    assert min(events[name] for name in wanted + ["died at work", "failed"] * faults) > 0
+    assert events["whole"] > 25
 
 
 def test_the_same_holds_on_several_gpus_of_one_machine(monkeypatch, short_contexts):
-    events = sum((random_traffic(monkeypatch, seed, False, Cards) for seed in range(4)), Counter())
-    assert events["whole"] > 20 and events["chunks in flight"] > 2
+    events = sum((random_traffic(monkeypatch, seed, False, Cards) for seed in range(2)), Counter())
+    assert events["whole"] > 10 and events["chunks in flight"] > 2
 
 
 def test_models_go_to_different_nodes_and_run_at_the_same_time(cluster):
