@@ -44,6 +44,7 @@ class Draws(Defaults, kw_only=True):
                 stop_tokens=prompts.stop_tokens,
                 layout=prompts.layout,
                 constraint=prompts.constraint,
+                call=prompts,
             )
             for tokens in prompts.tokens
             for draw in range(self.n)
