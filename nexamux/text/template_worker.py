@@ -55,7 +55,27 @@ def _compile(source: str) -> Template:
     )
     environment.filters["tojson"] = _tojson
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    for loop in tree.find_all(nodes.For):
+        _leave_when_done(loop)
+    return environment.from_string(tree)
+
+
+def _leave_when_done(loop: nodes.For) -> None:
+    """Gemma 4's templates search from each message, and once a flag is set idle through all the rest, in
+    quadratic time. A pass that only tests a flag changes nothing, so neither would those after it."""
+    match loop:
+        case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as choice], test=None, else_=[]):
+            match choice:
+                case nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[] as idle):
+                    pass
+                case nodes.If(test=flag, body=[] as idle):
+                    pass
+                case _:
+                    return
+            match flag:
+                case nodes.Getattr(node=nodes.Name(name=holder)) if holder not in (item, "loop"):
+                    idle.append(nodes.Break(lineno=loop.lineno))
 
 
 def _answer(source: str, variables: dict[str, Any], max_characters: int) -> tuple[str, str]:

@@ -44,6 +44,30 @@ def test_the_dialect_is_the_one_models_are_published_in(source, expected):
     assert render_template(source, {"word": "<é>"}) == expected
 
 
+@pytest.mark.parametrize("unless_done", ["{% if not s.done %}", "{% if s.done %}{% else %}"])
+def test_a_search_from_each_message_stops_once_it_is_done(unless_done):
+    search = (
+        f"{{% for j in range(i, n) %}}{unless_done}{{% set s.done = j > i %}}x{{% endif %}}{{% endfor %}}"
+    )
+    source = "{% for i in range(n) %}{% set s = namespace(done=false) %}" + search + "{% endfor %}"
+    assert render_template(source, {"n": 5000}) == "x" * 9999
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% if not m.done %}x{% endif %}", "xx"),
+        ("{% if loop.first %}{% else %}x{% endif %}", "xx"),
+        ("{% if not s.done %}{% else %}x{% endif %}", "xxx"),
+        ("{% if not s.done %}y{% elif m.done %}x{% endif %}", "x"),
+        ("{% if not s.done %}y{% endif %}x", "xxx"),
+    ],
+)
+def test_a_loop_that_may_still_write_runs_to_its_end(body, expected):
+    variables = {"all": [{}, {"done": True}, {}], "s": {"done": True}}
+    assert render_template("{% for m in all %}" + body + "{% endfor %}", variables) == expected
+
+
 def test_strftime_now():
     assert re.fullmatch(r"\d{4}-\d\d", render_template("{{ strftime_now('%Y-%m') }}", {}))
 
