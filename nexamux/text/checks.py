@@ -1,6 +1,8 @@
 """What a conversation must satisfy, whatever protocol it came in. `docs/tools.md` lists the limits."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from nexamux.text.formats import NAME
 TOOLS = 512
 SCHEMA_BYTES = 256 << 10  # each
 SCHEMA_NESTING = 64
+OPTIONAL_PROPERTIES = 512  # of one object. A mask takes time quadratic in them
 
 
 def check_conversation(conversation: Conversation) -> None:
@@ -45,12 +48,30 @@ def check_schema(schema: Schema | None, field: str, subject: str = "") -> None:
         raise RequestError(
             f"{subject} has {size} bytes; the most is {SCHEMA_BYTES}.", field, "unsupported_schema"
         )
+    if any(islice(_levels(schema), SCHEMA_NESTING, None)):
+        message = f"{subject} is nested more than {SCHEMA_NESTING} deep."
+        raise RequestError(message, field, "unsupported_schema")
+
+
+def check_enforceable(schema: Schema | None, field: str, subject: str) -> None:
+    """Refuses now what llguidance would give up on in mid-reply."""
+    for part in chain.from_iterable(_levels(schema)):
+        if isinstance(part, dict) and isinstance(listed := part.get("properties"), dict):
+            required = part["required"] if isinstance(part.get("required"), list) else ()
+            if (count := len(listed.keys() - map(str, required))) > OPTIONAL_PROPERTIES:
+                message = (
+                    f"{subject} has an object with {count} optional properties; "
+                    f"the most that can be enforced is {OPTIONAL_PROPERTIES}."
+                )
+                raise RequestError(message, field, "unsupported_schema")
+
+
+def _levels(schema: Schema | None) -> Iterator[list[Any]]:
+    """Its objects and lists, a depth at a time."""
     level: list[Any] = [schema]
-    for _ in range(SCHEMA_NESTING):
+    while level:
+        yield level
         containers = (value.values() if isinstance(value, dict) else value for value in level)
         level = [
             inner for values in containers if values for inner in values if isinstance(inner, dict | list)
         ]
-        if not level:
-            return
-    raise RequestError(f"{subject} is nested more than {SCHEMA_NESTING} deep.", field, "unsupported_schema")

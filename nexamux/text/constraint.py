@@ -15,6 +15,7 @@ from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from nexamux.errors import RequestError
+from nexamux.text.checks import OPTIONAL_PROPERTIES, check_enforceable
 from nexamux.text.grammar import write_grammar
 from nexamux.text.layout import Layout
 from nexamux.text.sharing import sharing_the_gil
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 CACHE_BYTES = 64 << 20
 _BYTES_PER_TOKEN = 200  # llguidance's trie, and the tokenizer that is its key
 _MOST_LEXER_STATES = 50_000  # up to 2 KB each, and a counted string takes one for each byte
+_MOST_CHOICES = 10 * OPTIONAL_PROPERTIES  # Earley items at one place in a reply
 _MOST_UNMASKED = 64  # only a mask renews the lexer's allowance of work
 # A shorter grammar can do no harm, and isn't worth starting a process for.
 _UNTRIED_CHARACTERS = 4096
@@ -77,8 +79,8 @@ class Constraint:
         """Only allowed tokens are taken, so any error is a limit, whatever llguidance calls it."""
         if self._matcher.is_error():
             message = (
-                "The reply can't be held to its schema any further: a `pattern` is too intricate, an object "
-                "has several hundred optional properties, "
+                "The reply can't be held to its schema any further: a `pattern` is too intricate, "
+                "thousands of choices are open at once, "
                 f"or a string with a `maxLength` has come near {_MOST_LEXER_STATES:,} bytes."
             )
             raise RequestError(message, self._field, "unsupported_schema")
@@ -90,6 +92,9 @@ def compile_constraint(
     """Blocks. `field` is to blame for the layout's schema, and a reply carries on from `begun`."""
     if not layout.constrained:
         return None
+    check_enforceable(layout.schema, field, f"The schema in `{field}`")
+    for tool in layout.calls.enforced if layout.calls else ():
+        check_enforceable(tool.parameters, "tools", f"The schema of the tool {tool.name!r}")
     grammar = write_grammar(layout, tokenizer.settings.adds_space)
     blamed = "tools" if layout.schema is None else field
     if len(grammar) > _UNTRIED_CHARACTERS and not _survives(grammar):
@@ -117,7 +122,9 @@ def _survives(grammar: str) -> bool:
 def _matcher(tokenizer: Tokenizer, grammar: str) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits  # most daemons never need it
 
-    limits = LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False)
+    limits = LLParserLimits(
+        max_items_in_row=_MOST_CHOICES, max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False
+    )
     matcher = LLMatcher(_grammar_tokenizer(tokenizer), grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # finds a schema that nothing can begin, and warms the lexer up
     return matcher
@@ -127,8 +134,7 @@ def _refusal(tokenizer: Tokenizer, layout: Layout, field: str, matcher: "LLMatch
     """Compiles the parts one by one, to name the one at fault."""
     subject = f"The schema in `{field}`"
     if calls := layout.calls:
-        enforced = [tool for tool in calls.tools if calls.enforces(tool)]
-        alone = ((tool, Layout(tokenizer, calls=replace(calls, tools=[tool]))) for tool in enforced)
+        alone = ((tool, Layout(tokenizer, calls=replace(calls, tools=[tool]))) for tool in calls.enforced)
         failing = (tool for tool, part in alone if _matcher(tokenizer, write_grammar(part, False)).is_error())
         faulty = next((tool.name for tool in failing), None)
         if faulty or layout.schema is None:

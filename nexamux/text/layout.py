@@ -24,6 +24,10 @@ class Calls:
         """Not always, since a grammar fixes the order of arguments, and so can make a model omit one."""
         return tool.strict or self.required
 
+    @property
+    def enforced(self) -> list[Tool]:
+        return list(filter(self.enforces, self.tools))
+
 
 class Layout:
     def __init__(

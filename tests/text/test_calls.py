@@ -382,6 +382,26 @@ def test_a_notations_long_list_of_arguments_does_not_overflow_the_compilers_stac
     assert it.constraint(it.chat(tools=[tool]))
 
 
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [
+        (templates.PYTHON, "<|tool_call_start|>[f(k0=1, k1=1, k9=1)]<|tool_call_end|>"),
+        (templates.HERMES, '<tool_call>{"name":"f","arguments":{"k0":1,"k1":1,"k9":1}}</tool_call>'),
+    ],
+    ids=["notation", "json"],
+)
+def test_many_optional_properties_are_enforced_to_the_end_or_refused_at_once(model, template, call):
+    def tools(count, strict=True):
+        return [Tool("f", "", {"properties": {f"k{n}": {"type": "integer"} for n in range(count)}}, strict)]
+
+    it = model(template, "control")
+    assert it.hears(call, tools=tools(512))[2] == [("f", {"k0": 1, "k1": 1, "k9": 1})]
+    assert it.constraint(it.chat(tools=tools(513, strict=False)))
+    for options in ({"tools": tools(513)}, {"schema": {"items": tools(513)[0].parameters}}):
+        with pytest.raises(RequestError, match="513 optional properties"):
+            it.constraint(it.chat(**options))
+
+
 def test_a_name_that_a_notation_would_cut_short_is_refused(model):
     with pytest.raises(RequestError, match=r"can't call the tool 'f\(x'"):
         model(templates.PYTHON).chat(tools=[Tool("f(x")])
