@@ -89,7 +89,7 @@ def read_settings(file: ModelFile) -> TokenizerSettings:
 def _is_phi3(file: ModelFile) -> bool:
     """No key records its `rstrip`. The name finds those that were converted as Llamas."""
     names = (file.metadata.get(f"general.{key}") for key in ("architecture", "name"))
-    return any(isinstance(name, str) and re.search("(?i)phi[- ]?3", name) for name in names)
+    return any(isinstance(name, str) and re.search(r"(?i)\bphi[- ]?3", name) for name in names)
 
 
 def _word_piece_settings(file: ModelFile, size: int) -> TokenizerSettings:

@@ -26,7 +26,7 @@ from nexamux.text.settings import (
 )
 from nexamux.text.sharing import sharing_the_gil
 from nexamux.text.shielding import shield, unshield, without_surrogates
-from nexamux.text.vocabulary import Kind, Vocabulary
+from nexamux.text.vocabulary import BYTE_TOKEN, Kind, Vocabulary
 from nexamux.text.wordpiece import WordPieces
 from nexamux.weights.file import ModelFile
 from nexamux.weights.header import Array
@@ -46,7 +46,6 @@ _HTML = re.compile(
 )
 _LEADING_SPACE = regex.compile(r"\s*")
 _UNTRIMMED = ("<unk>", "<s>", "<|endoftext|>")
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
@@ -124,7 +123,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Its spelling, even for a control token. It may hold only part of a character."""
         spelling, kind = self._vocabulary.spelling(token), self._vocabulary.kinds[token]
-        if kind == Kind.BYTE and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+        if kind == Kind.BYTE and (byte := BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
         return self._model.to_bytes(spelling) if kind == Kind.NORMAL else spelling.encode()
 

@@ -23,6 +23,7 @@ class Kind(IntEnum):
     BYTE = 6
 
 
+BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Files often declare only one of the tokens that their model ends a reply with.
 _ENDINGS = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "</s>", "<|end|>"),
@@ -51,6 +52,8 @@ class Vocabulary:
         for token in np.flatnonzero(kinds == Kind.ADDED).tolist():
             if _CONTROL_SPELLING.fullmatch(tokens[token]):
                 kinds[token] = Kind.CONTROL
+        if settings.lists_merges and Kind.BYTE not in kinds:  # Ollama's converter calls them ordinary
+            kinds[[token for token, text in enumerate(tokens) if BYTE_TOKEN.fullmatch(text)]] = Kind.BYTE
         self.kinds = kinds.tobytes()
 
         normal = kinds == Kind.NORMAL

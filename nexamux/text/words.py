@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import regex
 
+from nexamux.errors import ModelError
+
 _CONTRACTION = "'(?:s|t|re|ve|m|ll|d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _LINES = r"\s*[\r\n]+"
 # The last space of a run is left to start the next word.
 _SPACES = r"\s+(?!\S)|\s+"
+_MOST_CUT = 0.005  # a rule does cut a few of its own tokens, such as parts of a run of white space
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,5 +69,15 @@ SPLIT_RULES = {
 
 
 def best_fit(rules: Sequence[SplitRule], tokens: Sequence[str]) -> SplitRule:
-    """The first of those that cut the fewest tokens. The rule that a vocabulary was trained by cuts none."""
-    return min(rules, key=lambda rule: sum(next(rule.words(token)) != token for token in tokens))
+    """The one that cuts the fewest tokens. The rule that a vocabulary was trained by cuts almost none.
+
+    Rules come strictest first, and the first wins a tie: a looser one would have left tokens that it cuts.
+    """
+    cuts = {rule: sum(next(rule.words(token)) != token for token in tokens) for rule in rules}
+    best = min(rules, key=cuts.__getitem__)
+    if cuts[best] > _MOST_CUT * len(tokens):
+        raise ModelError(
+            "Its tokenizer.ggml.pre is Falcon's, but its vocabulary fits no known way of splitting text for "
+            f"Falcon: the nearest cuts {cuts[best]} of {len(tokens)} sampled tokens."
+        )
+    return best

@@ -5,6 +5,7 @@ import pytest
 
 from nexamux.errors import ModelError, RequestError
 from nexamux.text.tokenizer import MAX_WORD_CHARACTERS, Tokenizer, check_tokenizer, load_tokenizer
+from nexamux.text.vocabulary import Kind
 from nexamux.text.words import SPLIT_RULES
 from tests.text.vocabularies import (
     ADDED,
@@ -80,6 +81,20 @@ def test_a_falcon_vocabulary_gets_the_rule_that_could_have_made_its_tokens(
     tokenizer = load_tokenizer(vocabulary_file(keys))
     assert [tokenizer.decode([token]) for token in tokenizer.encode("".join(words))] == words
     assert len(tokenizer.encode(trained)) == 1
+
+
+def test_a_falcon_vocabulary_that_no_reading_could_have_made_is_refused(vocabulary_file):
+    pairs = [f"{letter}1" for letter in "abc"]
+    keys = {"model": "gpt2", "pre": "falcon3", "tokens": [*BPE_TOKENS[:256], *pairs]}
+    with pytest.raises(ModelError, match="for Falcon: the nearest cuts 3 of"):
+        load_tokenizer(vocabulary_file(keys | {"merges": [" ".join(pair) for pair in pairs]}))
+
+
+def test_gemma_4s_bytes_are_bytes_even_where_the_file_calls_them_ordinary(vocabulary_file):
+    keys = gemma4_keys()
+    keys["token_type"] = [NORMAL if kind == Kind.BYTE else kind for kind in keys["token_type"]]
+    tokenizer = load_tokenizer(vocabulary_file(keys))
+    assert tokenizer.decode(tokenizer.encode_part("🦉")) == "🦉"
 
 
 def test_gemma_4_merges_by_its_list_and_always_has_bos(vocabulary_file):
@@ -159,7 +174,7 @@ def test_spelled_tokens_are_matched_longest_first(bpe):
 
 @pytest.mark.parametrize(
     ("pre", "flag", "adds"),
-    [("qwen2", None, False), ("qwen2", True, True), ("llama-bpe", None, True), ("falcon3", False, False)],
+    [("qwen2", None, False), ("qwen2", True, True), ("llama-bpe", None, True), ("lfm2", False, False)],
 )
 def test_bos_is_added_as_the_file_says_and_never_twice(vocabulary_file, pre, flag, adds):
     tokenizer = load_tokenizer(vocabulary_file(bpe_keys(pre) | {"add_bos_token": flag}))
