@@ -147,7 +147,7 @@ class Checkpoint:
             except (SafetensorError, FileNotFoundError) as error:
                 raise ModelError(f"{quoted(shard.name)} can't be read: {quoted(str(error), 200)}.") from error
             for source_name, tensor in slices.items():
-                own = _in_text_part(source_name) if multimodal else source_name
+                own = _in_text_part(source_name) or ("" if multimodal else source_name)
                 if not own or unused.fullmatch(own):
                     continue
                 stem, dot, ending = bert.current_name(own).rpartition(".")
@@ -161,7 +161,7 @@ class Checkpoint:
 
 
 def _in_text_part(name: str) -> str | None:
-    """As a checkpoint of the text model alone would have it."""
+    """Its usual name in a text model. One saved from a multimodal model can keep the prefix too."""
     if not (match := _TEXT_PART.fullmatch(name)):
         return None
     inner = match[1] or match[2]

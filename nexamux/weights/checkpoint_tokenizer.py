@@ -23,6 +23,8 @@ logging.getLogger("gguf.vocab").setLevel(logging.ERROR)  # it warns of how pairs
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # llama.cpp's parser of replies sees these only as added tokens.
 _GEMMA_MARKERS = re.compile(r'<\|?(channel|tool_call|tool_response|")\|?>')
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LARGE, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -71,6 +73,15 @@ class _Tokenizer(msgspec.Struct):
 class _Generation(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
     suppress_tokens: list[int] | None = None
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Chat(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
 
 
 def _split_words(pattern: str) -> list[_Step]:
@@ -134,9 +145,9 @@ def tokenizer_metadata(folder: Path, vocab_size: int, arch: str = "") -> Metadat
     spec = read_json(folder / "tokenizer.json", _Tokenizer)
     tokens, kinds = _tokens(spec, vocab_size, arch)
     steps = _flatten(spec.normalizer) + _flatten(spec.pre_tokenizer)
+    templates = _chat_templates(folder)
     try:
         special = SpecialVocab(folder, load_merges=True, n_vocab=vocab_size)
-        template = _default_template(special.chat_template)
     except (ValueError, TypeError, AttributeError, LookupError) as error:  # it trusts the files' structure
         raise ModelError(f"The tokenizer's settings can't be read: {quoted(str(error))}.") from error
 
@@ -149,11 +160,11 @@ def tokenizer_metadata(folder: Path, vocab_size: int, arch: str = "") -> Metadat
     else:
         this = (steps, spec.model.ignore_merges)
         pre = _match([pre for known, whole_words, pre in _BYTE_LEVEL if (known, whole_words) == this])
-        own |= {
-            "model": "gpt2",
-            "pre": "lfm2" if (arch, pre) == ("lfm2", "dbrx") else pre,
-            "merges": special.merges,
-        }
+        if (arch, pre) == ("lfm2", "dbrx"):
+            pre = "lfm2"
+        elif pre == "llama-bpe" and tokens[3:5] == ["[INST]", "[/INST]"]:
+            pre = "tekken"  # Mistral Small 3.1's file has Llama's pattern by mistake
+        own |= {"model": "gpt2", "pre": pre, "merges": special.merges}
     if not special.merges:
         raise ModelError("tokenizer.json has no merges.")
 
@@ -173,7 +184,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int, arch: str = "") -> Metadat
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     if arch == "phi3" and spec.model.byte_fallback and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= {*tokens}:
         metadata["general.name"] = "Phi3"  # by which llama.cpp knows to strip white space after its tokens
-    return metadata | ({"tokenizer.chat_template": template} if template else {})
+    return metadata | {key: templates[name] for name, key in _TEMPLATE_KEYS.items() if templates.get(name)}
 
 
 def _tokens(spec: _Tokenizer, vocab_size: int, arch: str) -> tuple[list[str], list[TokenType]]:
@@ -232,7 +243,16 @@ def _generation(folder: Path) -> _Generation:
     return read_json(path, _Generation) if path.exists() else _Generation()
 
 
-def _default_template(templates: Any) -> str | None:
-    if isinstance(templates, list):
-        return next((str(entry["template"]) for entry in templates if entry["name"] == "default"), None)
-    return str(templates) if templates else None
+def _chat_templates(folder: Path) -> dict[str, str]:
+    """By name. As in `transformers`, a template's own file wins over tokenizer_config.json."""
+    templates: dict[str, str] = {}
+    for path in filter(Path.exists, [folder / "chat_template.json", folder / "tokenizer_config.json"]):
+        found = read_json(path, _Chat).chat_template or []
+        templates |= {"default": found} if isinstance(found, str) else {t.name: t.template for t in found}
+    for name, file in _TEMPLATE_FILES.items():
+        if (path := folder / file).exists():
+            try:
+                templates[name] = path.read_text("utf-8-sig")
+            except UnicodeDecodeError:
+                raise ModelError(f"{file} is not UTF-8.") from None
+    return templates

@@ -37,6 +37,7 @@ _SETTINGS_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.*",
+    "additional_chat_templates/tool_use.jinja",
     "model.safetensors.index.json",
     *sentence_config.FILES,
 ]

@@ -65,11 +65,23 @@ QWEN35 = {
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [3, 3, 2]},
 }
+MINISTRAL3 = {
+    "model_type": "ministral3",
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "original_max_position_embeddings": 32}
+    | {"factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 256}
 # The model's type, its settings, and those of the multimodal model around it.
 CASES = {
     "mistral": ("mistral", {"sliding_window": 24}, None),
+    "mistral-small": (
+        "mistral3",
+        {"model_type": "mistral", "sliding_window": None},
+        {"vision_config": VISION},
+    ),
+    "ministral3": ("mistral3", MINISTRAL3, {"vision_config": VISION, "tie_word_embeddings": False}),
     "phi3": ("phi3", {"sliding_window": 24}, None),
     "phi3-longrope": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, None),
     "lfm2": ("lfm2", {"full_attn_idxs": [1, 3], "intermediate_size": 700}, None),

@@ -1,10 +1,15 @@
 """The conventions of each family's conversion. `tests/oracles/test_conversion.py` compares their logits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from nexamux.errors import ModelError
 from nexamux.models import load_model
+from nexamux.weights.checkpoint_tokenizer import tokenizer_metadata
+from nexamux.weights.configs import read_blueprint
 from nexamux.weights.tensor import TensorType
 from tests.weights.checkpoints import CONFIG, write_json, write_tokenizer
 from tests.weights.test_convert import converted, values
@@ -13,6 +18,7 @@ MLP = {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64,
 NORMS = {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
 QUERIES = {"self_attn.q_proj": (64, 64), "self_attn.q_norm": (16,), "self_attn.o_proj": (64, 64)}
 KEYS = {"self_attn.k_proj": (32, 64), "self_attn.k_norm": (16,), "self_attn.v_proj": (32, 64)}
+LLAMA = {name: dims for name, dims in (NORMS | QUERIES | KEYS | MLP).items() if "_norm" not in name}
 GEMMA = (
     NORMS | QUERIES | KEYS | MLP | {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}
 )
@@ -122,11 +128,10 @@ def test_phi_3s_longrope_becomes_two_tensors_and_a_magnitude(tmp_path):
 
 @pytest.mark.parametrize("window", [32, None])
 def test_mistral_keeps_its_window_and_its_whole_context(tmp_path, window):
-    layer = {name: dims for name, dims in (NORMS | QUERIES | KEYS | MLP).items() if "_norm" not in name}
     checkpoint(
         tmp_path,
         "MistralForCausalLM",
-        [layer],
+        [LLAMA],
         sliding_window=window,
         rope_theta=None,
         max_position_embeddings=8192,
@@ -136,3 +141,55 @@ def test_mistral_keeps_its_window_and_its_whole_context(tmp_path, window):
         window,
         8192,
     )
+
+
+def test_mistral_3_is_converted_as_the_text_model_inside_it(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.25}
+    wrapped = partial(
+        checkpoint, tmp_path, "Mistral3ForConditionalGeneration", [LLAMA], None, "language_model.model."
+    )
+    wrapped(model_type="ministral3", rope_parameters=rope)
+    assert served(tmp_path).metadata["mistral3.attention.temperature_scale"] == 0.25
+    wrapped(model_type="mistral")
+    assert read_blueprint(tmp_path).shape.arch == "llama"
+    wrapped(model_type="mistral9")
+    with pytest.raises(ModelError, match="'mistral9' can't be converted"):
+        read_blueprint(tmp_path)
+
+
+def test_mistrals_vocabulary_gets_its_own_pattern_where_the_file_has_llamas(tmp_path):
+    pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    steps = [{"type": "Split", "pattern": {"Regex": pattern}}, {"type": "ByteLevel", "use_regex": False}]
+    marks = [{"id": 3, "content": "[INST]"}, {"id": 4, "content": "[/INST]"}]
+    for added, pre in (([], "llama-bpe"), (marks, "tekken")):
+        splitting = {"type": "Sequence", "pretokenizers": steps}
+        write_tokenizer(tmp_path, {"ignore_merges": True}, pre_tokenizer=splitting, added_tokens=added)
+        assert tokenizer_metadata(tmp_path, 320)["tokenizer.ggml.pre"] == pre
+
+
+def test_mistral_with_a_window_in_only_some_layers_is_refused(tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    checkpoint(tmp_path, "MistralForCausalLM", [LLAMA] * 2, sliding_window=32, layer_types=kinds)
+    with pytest.raises(ModelError, match="only some layers"):
+        read_blueprint(tmp_path)
+
+
+def test_a_text_model_may_keep_the_names_of_the_multimodal_one_that_it_came_from(tmp_path):
+    source, shard = checkpoint(tmp_path, "LlamaForCausalLM", [LLAMA]), tmp_path / "model.safetensors"
+    save_file({f"model.language_model.{name}.weight": source[name] for name in source}, shard)
+    assert np.array_equal(values(served(tmp_path), "token_embd.weight"), source["embed_tokens"])
+
+
+def test_a_templates_own_file_wins_and_the_one_for_tools_is_kept(tmp_path):
+    write_tokenizer(tmp_path)
+    named = [{"name": name, "template": f"listed {name}"} for name in ("default", "rag", "tool_use")]
+    write_json(tmp_path / "tokenizer_config.json", {"chat_template": named})
+    (tmp_path / "chat_template.jinja").write_bytes("\ufeffé\r\nb".encode())
+    assert {key: text for key, text in tokenizer_metadata(tmp_path, 320).items() if "template" in key} == {
+        "tokenizer.chat_template": "é\nb",
+        "tokenizer.chat_template.tool_use": "listed tool_use",
+    }

@@ -15,15 +15,17 @@ from nexamux.weights.configs.gemma3 import Gemma3
 from nexamux.weights.configs.gemma4 import Gemma4, Gemma4Unified
 from nexamux.weights.configs.lfm2 import Lfm2
 from nexamux.weights.configs.llama import BitNet, Llama, Mistral, Qwen2, Qwen3
+from nexamux.weights.configs.mistral3 import Ministral3
 from nexamux.weights.configs.phi3 import Phi3
 from nexamux.weights.configs.qwen35 import Qwen35
 from nexamux.weights.header import quoted
 from nexamux.weights.json_file import parse_as, read_json
 from nexamux.weights.sentence_config import read_sentence_config
 
-_DECODERS: dict[str, type[Llama | Phi3 | Gemma3 | Gemma4 | Lfm2 | Qwen35]] = {
+_DECODERS: dict[str, type[Llama | Ministral3 | Phi3 | Gemma3 | Gemma4 | Lfm2 | Qwen35]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
+    "Ministral3ForCausalLM": Ministral3,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3Model": Qwen3,
@@ -39,6 +41,8 @@ _DECODERS: dict[str, type[Llama | Phi3 | Gemma3 | Gemma4 | Lfm2 | Qwen35]] = {
     "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
     "Lfm2ForCausalLM": Lfm2,
 }
+# Mistral3ForConditionalGeneration wraps one of several text models.
+_IN_MISTRAL3 = {"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}
 _ENCODERS = ("BertModel", "BertForMaskedLM")
 # Any other field that is null takes its default.
 _NULL_IS_NONE = ("sliding_window", "block_ffn_dim_multiplier", "hidden_size_per_layer_input")
@@ -60,6 +64,9 @@ def read_blueprint(folder: Path) -> Blueprint:
         tied = identity.tie_word_embeddings
         config = identity.text_config | ({} if tied is None else {"tie_word_embeddings": tied})
     config = {field: config[field] for field in config if config[field] is not None or field in _NULL_IS_NONE}
+    if name == "Mistral3ForConditionalGeneration":
+        inner = str(config.get("model_type", "mistral"))
+        name = _IN_MISTRAL3.get(inner, inner)
     _check_supported(name, config, identity.quantization_config or {})
     if name in _ENCODERS:
         shape = read_bert_config(folder)

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
+from nexamux.errors import ModelError
 from nexamux.weights.configs.blueprint import Blueprint, Change, transposed
 from nexamux.weights.configs.config import Decoder, HeadSize, require
 from nexamux.weights.json_file import Positive
@@ -36,16 +37,21 @@ class Llama(Decoder, kw_only=True):
             turns = frequencies * rope.original_max_position_embeddings / (2 * pi)
             speeds = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1 / rope.factor, 1])
             computed["rope_freqs.weight"] = 1 / speeds
-        changes = _interleaving(shape) if self.arch == "llama" else {}
+        changes = interleaving(shape) if self.arch == "llama" else {}
         return Blueprint(shape, changes=changes, computed=computed)
 
 
 class Mistral(Llama, kw_only=True):
     sliding_window: Annotated[int, Meta(ge=1)] | None = 4096
+    layer_types: tuple[str, ...] = ()
 
     def blueprint(self) -> Blueprint:
         plain = super().blueprint()
         if self.sliding_window and self.sliding_window < plain.shape.context:
+            if "full_attention" in self.layer_types:
+                raise ModelError(
+                    "config.json's layer_types give a window to only some layers, which is not supported."
+                )
             return replace(plain, shape=replace(plain.shape, window=self.sliding_window))
         return plain
 
@@ -69,7 +75,7 @@ class BitNet(Llama, kw_only=True):
     rope_theta: Positive = 5e5
 
 
-def _interleaving(shape: Shape) -> dict[str, Change]:
+def interleaving(shape: Shape) -> dict[str, Change]:
     """RoPE pairs row i with row i + half of its head in a checkpoint, and with its neighbour in GGUF."""
     head = transposed(2, shape.head_size // 2)
     return {
