@@ -1,6 +1,6 @@
 """What a cluster costs, on two one-core nodes on loopback.
 
-    python -m benchmarks.cluster [MODEL] [--streams N]
+    python -m benchmarks.cluster [MODEL] [--streams N] [--hop]
 
 A hop is timed on a model so small that its kernels take next to nothing. Throughput is compared with that
 of two independent one-core daemons, in turn. The front daemon's CPU time is fitted to steps and tokens.
@@ -24,7 +24,7 @@ from tests.daemon import Daemon, running_daemon, wait_until
 from tests.model_files import write_tiny_model
 
 ROUNDS = 3
-TOKENS = 96
+TOKENS = 40
 TINY_TOKENS = 400
 TINY_PROMPT = "A hop."
 
@@ -76,8 +76,26 @@ def front_seconds(daemon: Daemon, path: Path, count: int) -> float:
     """The front process's CPU time for a token, all its threads and HTTP included, with so many streams."""
     front = psutil.Process(daemon.pid)
     before = sum(front.cpu_times()[:2])
-    runs = streams([daemon], path, count, TOKENS * 2)
+    runs = streams([daemon], path, count, TOKENS)
     return (sum(front.cpu_times()[:2]) - before) / sum(run.tokens for run in runs)
+
+
+def measure_hop(table: Table, name: str, hops: int, front: Daemon, alone: Daemon, tiny: Path) -> None:
+    tiny_stream(front, tiny)
+    added = (token_seconds(front, tiny) - token_seconds(alone, tiny)) / hops
+    table.row(f"{name}: a hop, of {hops} a token", f"{added * 1e3:.2f} ms", "under 1 ms", added < 1e-3)
+
+
+def hop_alone(core: int) -> Table:
+    table = Table(1)
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = write_tiny_model(Path(folder, "tiny.gguf"), context=512)
+        with (
+            daemon_on([tiny], core=core) as alone,
+            daemon_on([tiny], "--cluster", "local:1", "--threads", "1") as front,
+        ):
+            measure_hop(table, "One node", 1, front, alone, tiny)
+    return table
 
 
 def measure(
@@ -91,13 +109,10 @@ def measure(
     each: int,
 ) -> str:
     """Returns what the front daemon's share of the work was."""
-    tiny_stream(front, tiny)
-    added = (token_seconds(front, tiny) - token_seconds(alone[0], tiny)) / hops
-    table.row(f"{name}: a hop, of {hops} a token", f"{added * 1e3:.2f} ms", "under 1 ms", added < 1e-3)
-
+    measure_hop(table, name, hops, front, alone[0], tiny)
     streams([front], path, 1, 2)
     one = front_seconds(front, path, 1)
-    streams([front], path, 2 * each, TOKENS)
+    streams([front], path, 2 * each, 8)
     wait_until(lambda: len(front.model(path.stem).placements) == 2)
     rates = [(throughput([front], path, 2 * each), throughput(alone, path, each)) for _ in range(ROUNDS)]
     share, rate = median(ours / theirs for ours, theirs in rates), median(ours for ours, _ in rates)
@@ -118,7 +133,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="1.7b:TQ2_0")
     parser.add_argument("--streams", type=int, default=4, choices=range(2, 33), metavar="N", help="a node")
+    parser.add_argument("--hop", action="store_true", help="time only a hop, to one node")
     arguments = parser.parse_args()
+    if arguments.hop:
+        raise SystemExit(bool(hop_alone(physical_cores()[0]).missed))
     path, cores = cached_model(arguments.model), physical_cores()[:2]
     if len(cores) < 2:
         raise SystemExit("This needs two cores.")
