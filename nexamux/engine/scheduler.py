@@ -34,6 +34,9 @@ _CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
 # A prompt holds KV for all its tokens from the start, so only a few are read at a time.
 _MOST_LONG_PROMPTS = 2
 _MOST_PASSED_OVER = 32  # queued sequences that a step looks past for one that can begin
+# Looking a prompt up costs as much as it is long, so one that found no room is left for so many steps, or
+# until a sequence ends.
+_STEPS_UNTIL_RETRY = 32
 # Past this many tokens a step is bound by arithmetic, and a guess costs as much as it could save.
 _MOST_TOKENS_WITH_GUESSES = 8
 
@@ -90,6 +93,8 @@ class Scheduler(Generic[S]):
         self._kv = kv  # only read
         self._turns = Turns()
         self._chunks: WeakKeyDictionary[Spread, int] = WeakKeyDictionary()
+        self._steps = 0
+        self._retry_at: dict[S, int] = {}
         self.sequences: list[S] = []  # oldest first
 
     @property
@@ -103,12 +108,14 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         self.sequences.remove(sequence)
+        self._retry_at.clear()
         if not any(other.model is sequence.model for other in self.sequences):
             self._turns.leave(sequence.model)
 
     def record(self, plan: Plan[S], seconds: float, paging_seconds: float) -> None:
         """Notes how long a plan's step took. Paging costs the same whatever the chunk, so it is left out."""
         model = plan.work[0].sequence.model
+        self._steps += 1
         self._turns.record(model, seconds)
         if sum(work.count for work in plan.work if not work.generated) >= _SMALLEST_CHUNK:
             tokens = int(
@@ -160,19 +167,21 @@ class Scheduler(Generic[S]):
             shelf = self._kv.shelf(model)
             if sequence.kv_blocks:
                 own, shared = (sequence.missing_blocks, sequence.missing_windows, 0), set()
-            elif passed_over < _MOST_PASSED_OVER:
+            else:
                 passed_over += 1
+                too_soon = ready and self._steps < self._retry_at.get(sequence, 0)
+                if too_soon or passed_over > _MOST_PASSED_OVER:
+                    continue
                 prefix = shelf.longest_prefix(sequence, sequence.first_output, partial=not shelf.only_kv)
                 if _should_wait(sequence, prefix, ready + under_way):
                     waiting.append(sequence)
                     continue
                 own, shared = shelf.wanted_blocks(sequence, prefix), prefix.in_use
-            else:
-                continue
             wanted = (taken[0] + own[0], taken[1] + own[1], taken[2] + own[2])
             # A long sequence may take a pin's room, but not so as to crowd out an older one that may not.
             lacking = shelf.lacking(model, wanted, min(len(each.tokens) for each in (sequence, *ready)))
             if (paused := _pauses(lacking, plan.paused, line[age + 1 :] + held, shared)) is None:
+                self._retry_at[sequence] = self._steps + _STEPS_UNTIL_RETRY
                 continue
             plan.paused, taken = paused, wanted
             if not sequence.kv_blocks:

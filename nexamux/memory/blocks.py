@@ -6,7 +6,7 @@ their own device needs the room, but a block is dropped whole.
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -145,12 +145,14 @@ class Pool:
 
     def vacate(self, pager: "Pager", needed_bytes: int, expired_before: float, tenant: Tenant | None) -> None:
         for worth, idle in zip(Worth, self._idle.get(pager, ()), strict=False):
-            while pager.ledger.free_bytes < needed_bytes:
-                piece = next((piece for piece in idle if tenant in (None, piece.tenant)), None)
-                if piece is None:
-                    break
-                if not self._make_way(idle[piece], piece, worth, expired_before):
-                    return
+            # All the queue is gone through only for one tenant, and then only once.
+            pieces = [piece for piece in idle if piece.tenant is tenant] if tenant else _fronts(idle)
+            for piece in pieces:
+                while piece in idle:
+                    if pager.ledger.free_bytes >= needed_bytes:
+                        return
+                    if not self._make_way(idle[piece], piece, worth, expired_before):
+                        return
 
     def forget(self, model: "Spread") -> None:
         """Drops all the idle blocks of a model."""
@@ -245,6 +247,11 @@ class Pool:
                 _free(piece)
             else:
                 self._unspill(piece)
+
+
+def _fronts(queue: dict[Piece, Block]) -> Iterator[Piece]:
+    while queue:
+        yield next(iter(queue))
 
 
 def _count_busy(block: Block, sign: int) -> None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from nexamux.memory.pager import Pager
     from nexamux.memory.spread import Spread
 
+_MOST_ENDINGS = 32  # partial blocks that follow one full one, since a lookup compares with each
+
 
 class KVStore:
     """What allocates is for the selected model."""
@@ -191,7 +193,9 @@ class KVStore:
         parent = key_before(sequence.kv_blocks, at)
         if tokens := sequence.tokens[at * KV_BLOCK_TOKENS : sequence.computed]:
             block.parent, block.tokens, block.origin = parent, tokens, sequence.origin
-            block.index.partial.setdefault(parent, []).append(block)
+            (endings := block.index.partial.setdefault(parent, [])).append(block)
+            if len(endings) > _MOST_ENDINGS:
+                self._pool.drop(endings[0])
         else:
             self._list(sequence, block, parent, at)
 

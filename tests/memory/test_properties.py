@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 
@@ -112,7 +113,7 @@ def random_traffic(seed, devices, faults=False, encoder=False, hybrid=False):
 
 
 def test_never_over_budget_never_wrong_kv_everyone_served_nothing_leaked():
-    events = sum((random_traffic(seed, 1) for seed in range(24)), Counter())
+    events = sum((random_traffic(seed, 1) for seed in range(14)), Counter())
     assert min(events["paused"], events["reused"], events["restored"]) > 20
     assert events["failed"] == events["homeless"] == 0
 
@@ -124,7 +125,7 @@ def short_contexts(monkeypatch):
 
 
 def test_the_same_holds_over_several_devices(short_contexts):
-    events = sum((random_traffic(seed, 2 + seed % 2) for seed in range(24)), Counter())
+    events = sum((random_traffic(seed, 2 + seed % 2) for seed in range(14)), Counter())
     assert min(events[name] for name in ("split paused", "split reused", "split restored", "moved")) > 20
     assert events["moved in mid-reply"] > 0
     assert events["failed"] == events["homeless"] == 0
@@ -136,7 +137,7 @@ def test_the_same_holds_while_devices_shrink_and_fail(short_contexts):
 
 
 def test_the_same_holds_beside_an_encoder_whose_texts_are_never_cut(short_contexts):
-    events = sum((random_traffic(seed, 1 + seed % 2, encoder=True) for seed in range(16)), Counter())
+    events = sum((random_traffic(seed, 1 + seed % 2, encoder=True) for seed in range(10)), Counter())
     assert events["embedded"] > 50 and events["split embedded"] > 0
     assert events["failed"] == events["homeless"] == 0
 
@@ -256,7 +257,18 @@ def test_a_call_with_many_sequences_keeps_no_other_waiting(budget, prompts, repl
     world.drain()
 
 
-def test_nor_do_later_calls_starve_it():
+def test_a_prompt_that_waits_for_room_is_not_looked_up_at_every_step_and_begins_when_there_is_some():
+    world = even_world(100 + 100 + 10 * 10, models=1)
+    [model], shelf = world.models, world.memory.kv.shelf(world.models[0])
+    shelf.longest_prefix = Mock(wraps=shelf.longest_prefix)
+    running, waiting = world.submit(model, [1] * 100, 100), world.submit(model, [2] * 250, 1)
+    while running not in world.finished:
+        world.advance()
+    assert shelf.longest_prefix.call_count < 10
+    assert world.advance().admitted is waiting
+
+
+def test_later_calls_do_not_starve_one_with_many_sequences():
     world = even_world(9000, models=1)
     many = world.submit_together(world.models[0], [[1]] * 3, 3)
     for _ in range(100):

@@ -170,6 +170,16 @@ def test_checkpoints_cost_a_streamed_model_no_pass(length):
     assert ask(world, first.tokens[: length - 4] + text(1, 9), 1).resumed > length - 200
 
 
+@pytest.mark.parametrize("stores", [(KV, KV), (KV, STATE)])
+def test_short_requests_with_one_opening_leave_only_so_many_endings_to_search(stores):
+    world = world_with(stores)
+    talks = [ask(world, text(0, 32) + [token] * 9, 2) for token in range(40)]
+    shelf = world.memory.kv.shelf(world.models[0])
+    for index in filter(None, (shelf.kv, shelf.states)):
+        assert list(map(len, index.partial.values())) == [32]
+    assert [ask(world, talks[at].tokens, 1).resumed for at in (39, 0)] == [42, 32]
+
+
 def test_a_model_with_no_kv_remembers_only_so_much(monkeypatch):
     monkeypatch.setattr("nexamux.memory.blocks._MOST_WEIGHTLESS", 10)
     world = world_with((STATE, STATE))
