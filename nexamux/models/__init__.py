@@ -68,7 +68,7 @@ def load_model(file: ModelFile) -> Network:
         program = architecture.record_encoder(r, configs)
     else:
         token_types, program = None, architecture.record_decoder(r, configs, embedding, generates=not pooling)
-    settings.check_all_honoured()
+    settings.check_all_honoured(architecture.plain and not r.config.experts)
     tensors.check_all_used()
     hadamard.check_all_honoured(tensors.skipped)
     _check_sizes(program)

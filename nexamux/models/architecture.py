@@ -18,6 +18,7 @@ class Architecture(Conventions):
     layer: Callable[[Recorder, Buffer], Buffer]
     inputs: Callable[[Recorder, Table], Table] = lambda _, embedding: embedding
     output_norm: str = "output_norm"
+    plain: bool = False  # see `Settings.check_all_honoured`
 
     def record_encoder(self, r: Recorder, configs: list[Config]) -> Program:
         """Its result is the hidden row of every token."""

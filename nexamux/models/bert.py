@@ -20,5 +20,5 @@ def layer(r: Recorder, x: Buffer, inner: Callable[[Recorder, Source], Source]) -
     return r.layer_norm(r.add_matmul(x, inner(r, Source(x)), "ffn_down"), "layer_output_norm")
 
 
-BERT = Architecture(partial(layer, inner=gelu), encoder=True, learnt_positions=True)
-NOMIC_BERT = Architecture(partial(layer, inner=llama.gated), encoder=True)
+BERT = Architecture(partial(layer, inner=gelu), encoder=True, learnt_positions=True, plain=True)
+NOMIC_BERT = Architecture(partial(layer, inner=llama.gated), encoder=True, plain=True)

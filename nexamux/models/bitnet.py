@@ -15,5 +15,5 @@ def layer(r: Recorder, x: Buffer, activation: Activation) -> Buffer:
     return r.add_matmul(x, r.rms_norm(inner, "ffn_sub_norm"), "ffn_down")
 
 
-BITNET = Architecture(partial(layer, activation=Activation.SILU))
-BITNET_B1_58 = Architecture(partial(layer, activation=Activation.RELU_SQUARED))
+BITNET = Architecture(partial(layer, activation=Activation.SILU), plain=True)
+BITNET_B1_58 = Architecture(partial(layer, activation=Activation.RELU_SQUARED), plain=True)

@@ -25,10 +25,12 @@ class Inventory:
     def rows(self, name: str) -> int:
         return self._unused[name].rows if name in self else 0
 
+    def columns(self, name: str) -> int:
+        return self._find(name).columns
+
     def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self._unused.pop(name, None)
-        if tensor is None:
-            raise ModelError(f"The tensor {name} is missing.")
+        tensor = self._find(name)
+        del self._unused[name]
         if tensor.shape == shape:
             return tensor
         if _trimmed(tensor.shape) != _trimmed(shape):
@@ -72,6 +74,11 @@ class Inventory:
             raise ModelError(
                 f"Its architecture has no use for the tensor {quoted(next(iter(self._unused)))}."
             )
+
+    def _find(self, name: str) -> Tensor:
+        if name not in self._unused:
+            raise ModelError(f"The tensor {name} is missing.")
+        return self._unused[name]
 
 
 def _trimmed(shape: tuple[int, ...]) -> list[int]:

@@ -28,6 +28,6 @@ def layer(r: Recorder, x: Buffer, head_norms: bool = False) -> Buffer:
     return add_feed_forward(r, x, r.rms_norm(x, "ffn_norm"))
 
 
-LLAMA = Architecture(layer, interleaved_rope=True)
+LLAMA = Architecture(layer, interleaved_rope=True, plain=True)
 # Its files stack the matrices that read one source.
 PHI3 = Architecture(layer)

@@ -5,5 +5,5 @@ from functools import partial
 from nexamux.models import llama
 from nexamux.models.architecture import Architecture
 
-QWEN2 = Architecture(llama.layer)
-QWEN3 = Architecture(partial(llama.layer, head_norms=True))
+QWEN2 = Architecture(llama.layer, plain=True)
+QWEN3 = Architecture(partial(llama.layer, head_norms=True), plain=True)

@@ -27,7 +27,7 @@ from nexamux.errors import ModelError
 from nexamux.models.config import Config
 from nexamux.models.hadamard import Hadamard
 from nexamux.models.inventory import Inventory
-from nexamux.models.settings import Settings
+from nexamux.models.settings import LARGEST_WIDTH, Settings
 from nexamux.weights.tensor import Tensor, TensorType
 
 _MOST_EXPERTS_USED = 16
@@ -191,7 +191,9 @@ class Recorder:
         """The mix of the experts that `logits` choose. If there is a `total`, it is added to that."""
         count, hidden = logits.width, x.value.width
         used = self.settings.size("expert_used_count", most=min(count, _MOST_EXPERTS_USED))
-        width = self.settings.size("expert_feed_forward_length", self.config.ffn)
+        width = self.tensors.columns(self.in_layer("ffn_down_exps"))  # which some files have no key for
+        if width > LARGEST_WIDTH:
+            raise ModelError(f"Its experts are {width} wide; the limit is {LARGEST_WIDTH}.")
         if self.has("ffn_gate_up_exps"):
             both = self._stack("ffn_gate_up_exps", count, 2 * width, hidden)
             gate, up = (replace(both, first=both.first.row_range(at, at + width)) for at in (0, width))

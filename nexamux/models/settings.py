@@ -1,5 +1,6 @@
 """The metadata keys of a file's architecture. One that nothing asked for might change the answer."""
 
+import re
 from math import isfinite
 
 from nexamux.errors import ModelError
@@ -22,10 +23,12 @@ _DESCRIPTIVE = {
     "expert_used_count",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
+    "expert_shared_count",
     "ssm.inner_size",
     "rope.dimension_sections",  # for images: a text token has the same position in every section
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    *(f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier")),  # without YaRN
 }
 # The values that ask for what we do anyway. For any other key that is 0.
 _NEUTRAL = {
@@ -36,10 +39,12 @@ _NEUTRAL = {
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "rope.scaling.yarn_ext_factor": (1,),
+    "rope.scaling.mscale": (0, 1),
+    "ssm.v_head_reordered": (True,),  # Ollama's, for the usual order
+    **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (0, 1)),
 }
-
-# Files with these leave out settings that Ollama's code supplies, and order some weights differently.
-_OLLAMAS_OWN = ("vision.block_count", "rope.global.freq_base")
+# The keys that converters have used to pass other arithmetic off as a plain architecture's.
+_ARITHMETIC = re.compile(r"[._]scale$|scaling|softcapping|clamp|alibi")
 
 
 class Settings:
@@ -50,11 +55,6 @@ class Settings:
         self._prefix = f"{architecture}."
         self._asked = set(_DESCRIPTIVE)
         self._arrays: dict[str, list[int]] = {}
-        if marks := [self.key(name) for name in _OLLAMAS_OWN if name in self]:
-            raise ModelError(
-                f"It is in Ollama's own form of {architecture} (it sets {marks[0]}), which is not supported; "
-                "pull a GGUF from Hugging Face instead."
-            )
 
     def __contains__(self, name: str) -> bool:
         return self.key(name) in self._file.metadata
@@ -88,10 +88,13 @@ class Settings:
             self._arrays[name] = self._read_array(name, layers)
         return self._arrays[name]
 
-    def check_all_honoured(self) -> None:
+    def check_all_honoured(self, plain: bool) -> None:
+        """A `plain` architecture gains no more settings, and converters have left notes in its files."""
         for key, value in self._file.metadata.items():
             name = key.removeprefix(self._prefix)
-            if name != key and name not in self._asked and value not in _NEUTRAL.get(name, (0,)):
+            if name == key or name in self._asked or value in _NEUTRAL.get(name, (0,)):
+                continue
+            if not plain or _ARITHMETIC.search(name):
                 raise ModelError(f"It sets {quoted(key)}, which is not supported.")
 
     def _read_array(self, name: str, layers: int) -> list[int]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from nexamux.errors import ModelError
 from nexamux.sizes import round_up
 from nexamux.weights.header import LENGTH, MAX_TENSORS, NUMBER_FORMATS, STRING, Array, Header, Value, quoted
+from nexamux.weights.ollama import in_usual_form
 from nexamux.weights.part import CHANGED, Part
 from nexamux.weights.split import first_part, part_names
 from nexamux.weights.tensor import Tensor
@@ -36,6 +37,8 @@ class ModelFile:
             self.metadata: Mapping[str, Value] = first.metadata
             if self.get("split.count", int, 0) > 1:
                 self._add_other_parts(names, first)
+            usual = in_usual_form(Header(self.metadata, self.tensors), self.parts[0].read)
+            self.metadata, self.tensors = usual.metadata, dict(usual.tensors)
         except BaseException:
             self.close()
             raise

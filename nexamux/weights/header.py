@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def parse_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
         metadata[key] = _read_value(cursor, key)
     _refuse_companions(metadata)
     _refuse_unsupported_variants(metadata)
-    _check_vocabulary(metadata)
+    check_vocabulary(metadata)
 
     entries: dict[str, _Entry] = {}
     for _ in range(tensor_count):
@@ -92,6 +92,16 @@ def parse_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
     alignment = _alignment(metadata)
     tensors = _place(list(entries.values()), _padded(cursor.position, alignment), alignment, file_bytes)
     return Header(metadata, {tensor.name: tensor for tensor in tensors})
+
+
+def shortened(array: Array, count: int, read: Callable[[int, int], bytes]) -> Array:
+    """Its first `count` items."""
+    if array.type != STRING:
+        return replace(array, count=count, nbytes=array.nbytes // array.count * count)
+    cursor = _Cursor(read, array.offset + array.nbytes)
+    cursor.skip(array.offset)
+    cursor.skip_strings(count)
+    return replace(array, count=count, nbytes=cursor.position - array.offset)
 
 
 class _Cursor:
@@ -192,7 +202,7 @@ def _refuse_unsupported_variants(metadata: Mapping[str, Value]) -> None:
         raise ModelError("The file is in OxiBonsai's own Q2_0 layout, which is not supported.")
 
 
-def _check_vocabulary(metadata: Mapping[str, Value]) -> None:
+def check_vocabulary(metadata: Mapping[str, Value]) -> None:
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, Array):
         return

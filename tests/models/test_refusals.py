@@ -53,7 +53,10 @@ def zeros(kind, *shape):
         ("llama", {"rope.scaling.type": "dynamic"}, "dynamic"),
         ("llama", {"rope.scaling.yarn_attn_factor": 1.0}, "yarn_attn_factor"),
         ("llama", {"rope.freq_base": float("nan")}, "freq_base"),
-        ("llama", {"rope.freq_base_swa": 1e4}, "freq_base_swa"),
+        ("llama", {"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
+        ("llama", {"attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ("phi3", {"rope.freq_base_swa": 1e4}, "freq_base_swa"),
+        ("qwen35", {"ssm.v_head_reordered": False}, "v_head_reordered"),
         ("llama", {"attention.causal": False}, "causal"),
         ("llama", {"attention.temperature_scale": 0.1}, "temperature_scale"),
         ("llama", {"expert_count": 8}, "ffn_gate_inp.weight is missing"),
@@ -67,7 +70,6 @@ def zeros(kind, *shape):
         ("qwen35", {"ssm.conv_kernel": 9}, "conv_kernel"),
         ("lfm2", {"shortconv.l_cache": 1}, "l_cache"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"rope.global.freq_base": 1e6}, "Ollama's own form of gemma3"),
         ("gemma4", {"attention.shared_kv_layers": 5}, "layer 1 shares KV"),
         ("gemma4", {"pooling_type": 3}, "pooling and an embedding for each layer"),
     ],
@@ -129,6 +131,10 @@ def test_settings_that_change_nothing_are_no_reason_to_refuse(tmp_path):
         "attention.clamp_kqv": 0.0,
         "attention.sliding_window": 0,
         "rope.scaling.finetuned": True,
+        "logit_scale": 1.0,
+        "attention.head_dim": 64,
+        "rope.freq_base_swa": 1e4,
+        "trained_on": ["a", "b"],
     }
     metadata = {f"llama.{name}": value for name, value in settings.items()}
     assert load_model(ModelFile(write_tiny_model(tmp_path / "m.gguf", metadata=metadata))).program.layers == 2
