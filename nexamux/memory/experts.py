@@ -54,4 +54,4 @@ def offer_expert(staging: Staging, tenant: Tenant, unit: int, now: float) -> Non
         staging.withdraw(tenant, rival)
         experts.staged.mark(rival, False)
         staged = staging.offer(tenant, unit, now)
-    experts.staged.mark(unit, staged)
+    experts.offered(unit, staged)

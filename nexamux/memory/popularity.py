@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 _MEMORY_STEPS = 100
 # Experts on their way through may push more popular ones out of this much of the room, to run in fewer calls.
 _SLOT_SHARE = 1 / 8
+# A staged copy serves only misses, so its worth fades over this many steps while its expert is resident.
+_FADING_STEPS = 30
 _PRIOR_ROWS = 2  # of even routing, assumed before any is seen
 
 
@@ -34,8 +36,9 @@ class Popularity:
             # The slope breaks ties, so that a model that was never routed loses from all its layers alike.
             self.shares[units.start : units.stop] = np.linspace(1, 0.999, len(units)) / len(units)
         self._rows_seen = [_PRIOR_ROWS] * len(layers)
-        self.resident = Members(self)
-        self.staged = Members(self)
+        self._staging_worth = self.shares.copy()
+        self.resident = Members(self, self.shares)
+        self.staged = Members(self, self._staging_worth)
 
     def observe(self, layer: int, rows: NDArray[np.int32]) -> tuple[list[int], list[int]]:
         """Takes how many rows chose each expert. Returns the chosen that are resident, and the others with
@@ -82,20 +85,32 @@ class Popularity:
         return coldest if waiting_bytes + size <= room_bytes * _SLOT_SHARE else None
 
     def rival_in_staging(self, unit: int) -> int | None:
-        """A staged expert so much less popular that it is worth a copy to replace it."""
+        """A staged expert worth so much less than this evicted one that replacing it repays the copy."""
         coldest = self.staged.coldest()
-        return coldest if coldest is not None and 2 * self.shares[coldest] < self.shares[unit] else None
+        is_outdone = coldest is not None and 2 * self._staging_worth[coldest] < self.shares[unit]
+        return coldest if is_outdone else None
+
+    def offered(self, unit: int, staged: bool) -> None:
+        """It has just been evicted."""
+        self._staging_worth[unit] = self.shares[unit]
+        self.staged.mark(unit, staged)
+        if staged:
+            self.staged.stale.add(self.layer_of[unit])
 
     def _changed(self, layer: int) -> None:
+        if self.staged.counts[layer]:
+            span = slice(self.layers[layer].start, self.layers[layer].stop)
+            faded = self._staging_worth[span] * (1 - 1 / _FADING_STEPS)
+            self._staging_worth[span] = np.where(self.resident.flags[span], faded, self.shares[span])
+            self.staged.stale.add(layer)
         self.resident.stale.add(layer)
-        self.staged.stale.add(layer)
 
 
 class Members:
-    """A set of experts that knows its least popular."""
+    """A set of experts that knows its coldest: the one with the least of `shares`."""
 
-    def __init__(self, popularity: Popularity) -> None:
-        self._layers, self._layer_of, self._shares = popularity.layers, popularity.layer_of, popularity.shares
+    def __init__(self, popularity: Popularity, shares: NDArray[np.float64]) -> None:
+        self._layers, self._layer_of, self._shares = popularity.layers, popularity.layer_of, shares
         self.flags = np.zeros(len(self._layer_of), bool)
         self.counts = [0] * len(self._layers)
         self.stale: set[int] = set()  # layers whose coldest must be found again

@@ -262,6 +262,7 @@ def test_the_pinned_tier_comes_to_hold_the_next_most_popular(monkeypatch):
     units = zip(scene.tenant.expert_units, scene.router.weights, strict=True)
     ranks = {unit: 1 / weight for each, weights in units for unit, weight in zip(each, weights, strict=True)}
     assert len(staged) == 20 and np.median([ranks[unit] for unit in staged]) < 10  # of 32
+    assert len(staged & scene.tenant.resident) <= 5  # such a copy serves no miss
     scene.world.unload(scene.model, "asked")
     assert not staged
 

@@ -11,6 +11,7 @@ from nexamux.backends.program import Store
 from nexamux.backends.select import open_device
 from nexamux.cli.inspect import inspect
 from nexamux.engine.engine import Engine
+from nexamux.engine.options import ModelOptions
 from nexamux.engine.request import Sampling, Token
 from nexamux.memory.fit import smallest_budget
 from nexamux.models import load_model
@@ -19,6 +20,7 @@ from nexamux.weights.file import ModelFile
 from tests import reference
 from tests.backends.programs import Part, loaded
 from tests.conftest import DEVICE_BUDGET
+from tests.daemon import wait_until
 from tests.model_files import FAMILIES, write_tiny_model
 from tests.models.passes import TOKENS, gap, stepped_logits
 from tests.running import Reply
@@ -87,6 +89,18 @@ def test_the_engine_says_the_same_in_the_smallest_budget(packed, backend, family
 
     roomy, smallest = reply(DEVICE_BUDGET)
     assert reply(smallest)[0] == roomy
+
+
+def test_a_ttl_unloads_experts_too_and_the_reply_is_the_same_afterwards(packed):
+    with Engine(open_device("cpu", 64 << 20, 1), [packed("qwen35moe")]) as engine:
+        engine.catalog.refresh()
+        engine.configure({engine.catalog.models[0]: ModelOptions(ttl=0.01)})
+        replies = []
+        for _ in range(2):
+            reply = Reply(engine, "qwen35moe", TOKENS[:3], sampling=Sampling(seed=1), max_tokens=2)
+            replies.append(reply.tokens())
+            wait_until(lambda: engine.status().devices[0].used_bytes == 0)
+        assert replies[0] == replies[1] and not engine.catalog.models[0].parts[0].resident
 
 
 def test_the_top_candidates_are_capped_too(either, exact):
