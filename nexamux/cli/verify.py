@@ -11,6 +11,7 @@ import numpy as np
 
 from nexamux.backends.device import Device
 from nexamux.backends.opencl.discovery import find_devices
+from nexamux.backends.program import KV_BLOCK_TOKENS
 from nexamux.backends.select import open_device, open_devices
 from nexamux.cli import defaults
 from nexamux.cli.library import Folders, locate, opened
@@ -35,6 +36,9 @@ _PROMPTS = (
     "Monday, Tuesday, Wednesday, Thursday,",
 )
 _REPLY_TOKENS = 12
+# A fourth prompt passes the model's window by this much. Devices are compared on so much of a prompt's end.
+_PAST_WINDOW_TOKENS = 2 * KV_BLOCK_TOKENS
+_WIDEST_WINDOW = 4096  # a wider one would take too long to pass
 # The mean gap between log-probabilities. Rounding to int8 alone gives up to about 0.1.
 _TOLERANCE = 0.25
 _LEAST_COSINE = 0.999
@@ -89,9 +93,7 @@ def _checks(
         if model.pooling:
             yield from _embedding_checks(entry, engine, model, cards, open_one)
             return
-        tokenizer = load_tokenizer(model.file)
-        room = max(2, model.context_limit - _REPLY_TOKENS - 1)
-        prompts = [tokenizer.encode(text)[:room] for text in _PROMPTS]
+        prompts = _prompts(model)
         replies = _replies(engine, model, prompts)
         surprise = -fmean(replies[0].logprobs[: len(prompts[0]) - 1])
         if surprise < log(model.vocabulary) * 2 / 3:
@@ -117,6 +119,19 @@ def _checks(
                 yield False, card, str(error)
     if backend == "auto" and not cards:
         yield None, "OpenCL", "there is no driver, so only the CPU was checked"
+
+
+def _prompts(model: Model) -> list[list[int]]:
+    encode, window = load_tokenizer(model.file).encode, model.program.window
+    prompts = list(map(encode, _PROMPTS))
+    if 0 < window <= _WIDEST_WINDOW:
+        length = window + _PAST_WINDOW_TOKENS
+        # It never repeats itself, so no token is so certain as to hide a fault.
+        text = "".join(
+            f"On day {day}, {day * day % 97} boats passed the bridge. " for day in range(length // 8)
+        )
+        prompts.append(encode(text)[:length])
+    return [prompt[: max(2, model.context_limit - _REPLY_TOKENS - 1)] for prompt in prompts]
 
 
 def _embedding_checks(
@@ -180,7 +195,7 @@ def _largest_gap(prompts: list[list[int]], replies: list[_Reply], scored: list[l
     generated: list[float] = []
     for prompt, reply, logprobs in zip(prompts, replies, scored, strict=True):
         gaps = [abs(ours - theirs) for ours, theirs in zip(reply.logprobs, logprobs, strict=True)]
-        in_prompts += gaps[: len(prompt)]
+        in_prompts += gaps[: len(prompt)][-_PAST_WINDOW_TOKENS:]
         generated += gaps[len(prompt) :]
     return max(fmean(in_prompts), fmean(generated or [0]))
 

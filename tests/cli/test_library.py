@@ -123,6 +123,16 @@ def test_verify_catches_a_card_that_computes_wrongly(nexamux, models, monkeypatc
     assert re.search("FAILED.*from the CPU's", capsys.readouterr().out)
 
 
+def test_verify_goes_past_a_models_window(nexamux, models, monkeypatch):
+    write_tiny_model(models / "m.gguf", "mistral", window=300, layers=1)
+    begin, reached = CPURunner.begin, []
+    monkeypatch.setattr(
+        CPURunner, "begin", lambda runner, step: (reached.append(step.positions.max()), begin(runner, step))
+    )
+    assert "is the same" in nexamux("verify", "m", "--backend", "cpu", "--threads", 1)
+    assert 300 + 64 < max(reached) < 400
+
+
 def test_verify_catches_paging_that_changes_answers_and_a_rotten_file(nexamux, models, monkeypatch, capsys):
     path = write_tiny_model(models / "m.gguf")
     add_receipt(path, f"maker/m@{sha256(path.read_bytes()).hexdigest()}")
