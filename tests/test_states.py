@@ -134,5 +134,5 @@ def test_a_conversation_resumes_after_its_model_was_evicted_with_the_text_of_a_c
         cold.tokens()
     assert second == "".join(part.text for event in cold.seen for part in event.parts)
 
-    texts, _, cached = chat(daemon, name, [system, {"role": "user", "content": "ANOTHER? " * 9}], n=2)
+    texts, _, cached = chat(daemon, name, [system, {"role": "user", "content": "ANOTHER? " * 9}], n=3)
     assert cached >= 64 and texts[0] != texts[1]

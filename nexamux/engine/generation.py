@@ -26,7 +26,7 @@ class Generation(Progress):
         length = len(request.prompt)
         first_output = 0 if request.score_prompt else length - 1
         super().__init__(
-            list(request.prompt), length, model=model, first_output=first_output, call=request.call
+            list(request.prompt), length, model=model, first_output=first_output, call=id(request.call)
         )
         self.served = model  # whichever replica runs it
         self.cached_tokens: int | None = None

@@ -38,7 +38,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()  # beside the vocabulary's own
     layout: Layout | None = None  # with none, all of the reply is content
     constraint: Constraint | None = None  # at the start of its grammar; never advanced
-    call: object = field(default_factory=object, compare=False)  # the same for those that came together
+    call: object = field(default_factory=object, compare=False)  # one object for those that came together
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ first, then to the calls with least to read.
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -47,7 +47,7 @@ class Progress(Cached):
 
     model: Spread
     first_output: int  # the first position whose logits are still wanted
-    call: object = field(default_factory=object)  # as `Request.call`
+    call: Hashable = field(default_factory=object)  # equal for those that came together
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
     candidates: int = 0  # how many of the largest logits its sampling needs; 0 is all
     held: bool = False  # its reader has stalled, so it takes no step and is the first to be paused

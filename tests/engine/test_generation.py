@@ -34,6 +34,11 @@ def test_scores_and_grammars_need_whole_rows(model):
     assert generation(model, sampling=GREEDY, constraint=constraint).candidates == 0
 
 
+def test_requests_came_together_only_if_their_call_is_the_same_object(model):
+    calls = [[1], [1]]
+    assert len({generation(model, call=call).call for call in calls * 2}) == 2
+
+
 def test_candidates_keep_up_with_a_penalty_that_spreads(model):
     """The same row comes every time, so each token is the best that hasn't been used."""
     logits = np.linspace(1, 0, model.vocabulary, dtype=np.float32)
