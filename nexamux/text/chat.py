@@ -7,7 +7,7 @@ from nexamux.errors import ModelError, RequestError
 from nexamux.text.conversation import Conversation, Message, Tool
 from nexamux.text.dialect import Dialect, Json, dialect_of, in_parts, template_variables
 from nexamux.text.formats import HERMES, THINKING, Thinking
-from nexamux.text.history import shaped_history, uses_tools, with_text_before_calls
+from nexamux.text.history import shaped_history, uses_tools, with_text_before_calls, without_reopened_turns
 from nexamux.text.layout import Calls, Layout
 from nexamux.text.sandbox import render_template
 from nexamux.text.settings import is_bitnet_2b4t
@@ -89,7 +89,8 @@ def _rendered(
         variables[name] = tokenizer.as_text(value) if isinstance(value, str) else value
 
     def render(turns: Sequence[Json]) -> str:
-        return render_template(dialect.source, variables | {"messages": turns})
+        prompt = render_template(dialect.source, variables | {"messages": turns})
+        return without_reopened_turns(prompt) if dialect.nests_results else prompt
 
     try:
         speaks_and_calls = any(turn["content"] and "tool_calls" in turn for turn in turns)

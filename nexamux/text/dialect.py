@@ -56,6 +56,8 @@ class Dialect:
     def __init__(self, source: str) -> None:
         self.source = source
         self.thinking: Thinking | None = next((marks for marks in THINKING if marks.closing in source), None)
+        # Gemma 4's first templates know results only as part of the turn that called for them.
+        self.nests_results = "tool_responses" in source and "tool_call_id" not in source
         # `cached_property` has one lock for all instances, so a template that hangs would hold up the rest.
         self.takes_system = cache(self._takes_system)
         self.takes_later_system = cache(self._takes_later_system)
@@ -99,7 +101,7 @@ class Dialect:
         return _KEY in text and _RESULT["content"] in text and _VALUE not in text
 
     def _puts_text_after_results(self) -> bool:
-        return (
+        return self.nests_results or (
             _ASSISTANT["content"]
             in self._with_calls(1, _ASSISTANT["content"]).partition(_RESULT["content"])[2]
         )

@@ -36,6 +36,8 @@ def shaped_history(
             _keep_results_open(turns)
         if not native:
             turns, described = _in_generic_format(turns, described), []
+        elif dialect.nests_results:
+            turns = _with_results_nested(turns)
         elif not native.parallel:
             turns = list(_one_call_at_a_time(turns))
         elif not native.written:
@@ -60,6 +62,11 @@ def with_text_before_calls(
     if len(calls) != len(texts):  # it shows the marker elsewhere too
         return render(turns)
     return first + "".join(text + opener + call for text, call in zip(texts, calls, strict=True))
+
+
+def without_reopened_turns(prompt: str) -> str:
+    """The model's turn goes on after its results, but a template that nests those opens another in it."""
+    return prompt.replace("<tool_response|><|turn>model\n", "<tool_response|>")
 
 
 def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
@@ -152,6 +159,17 @@ def _one_call_at_a_time(turns: Sequence[Json]) -> Iterator[Json]:
             yield ({"role": "assistant", "content": ""} if number else turn) | {"tool_calls": [call]}
             if result := results.pop(call["id"], None):
                 yield result
+
+
+def _with_results_nested(turns: Sequence[Json]) -> list[Json]:
+    nested: list[Json] = []
+    for turn in turns:
+        if turn["role"] == "tool" and nested and "tool_calls" in nested[-1]:
+            result = {"name": turn["name"], "response": turn["content"]}
+            nested[-1].setdefault("tool_responses", []).append(result)
+        else:
+            nested.append(turn)
+    return nested
 
 
 def _with_python_calls(turn: Json) -> Json:

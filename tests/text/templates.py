@@ -36,14 +36,14 @@ MISTRAL_LIST = template(
     SWITCH,
 )
 MISTRAL = template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", between="", opening=SWITCH)
-_GEMMA_VALUE = (
+GEMMA_VALUE = (
     "{% macro v(x) %}{% if x is string %}<|\"|>{{ x }}<|\"|>{% elif x is mapping %}{{ '{' }}"
     "{% for key in x | sort %}{{ key if key.isidentifier() else v(key) }}:"
     "{{ v(x[key]) }}{{ ',' if not loop.last }}"
     "{% endfor %}}{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ x | lower if x is boolean else x }}{% endif %}{% endmacro %}"
 )
-GEMMA = _GEMMA_VALUE + template(
+GEMMA = GEMMA_VALUE + template(
     "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>", between="", opening=SWITCH
 ).replace("<think>", "<|channel>thought\n").replace("</think>", "<channel|>")
 PYTHON = template(

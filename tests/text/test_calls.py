@@ -427,6 +427,23 @@ def test_text_stays_before_its_calls_where_a_template_would_put_it_after_the_res
     assert it.prompt(messages) == model(templates.GEMMA, "control").prompt(messages)
 
 
+def test_results_go_in_the_calling_turn_where_a_template_knows_them_only_there(model):
+    call = "<|tool_call>call:{{ c.function.name }}{{ v(c.function.arguments) }}<tool_call|>"
+    source = templates.GEMMA_VALUE + (
+        "{{ tools | tojson if tools }}{% for m in messages %}"
+        "<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n"
+        "{% for c in m.tool_calls %}" + call + "{% endfor %}"
+        "{% for r in m.tool_responses %}{{ r.name }}={{ r.response }}<tool_response|>{% endfor %}"
+        "{{ m.content }}{% endfor %}{{ '<|turn>model\\n' }}"
+    )
+    calling = Message("assistant", "So.", tool_calls=[ToolCall("a", {}), ToolCall("b", {})])
+    messages = [*ASKING, calling, Message("tool", "A"), Message("tool", "B")]
+    assert model(source, "control").prompt(messages).partition("<|turn>model\n")[2] == (
+        "So.<|tool_call>call:a{}<tool_call|><|tool_call>call:b{}<tool_call|>"
+        "a=A<tool_response|>b=B<tool_response|>"
+    )
+
+
 def test_a_channel_is_thinking_and_its_label_is_never_shown(model):
     it, begun = model(templates.GEMMA, "control"), [*ASKING, Message("assistant", "So", "Hm")]
     assert it.hears("<|channel>thought\nthought\n<channel|>b<|channel>thought<channel|>") == (
