@@ -5,7 +5,7 @@ them before it calls anything that allocates. After construction, one thread mak
 but `costs`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,6 +48,8 @@ class Run:
     window_blocks: Sequence[int] = ()
     state: int = 0  # the block to start from; at position 0 it is ignored, and the state is zeros
     next_state: int = 0  # is written whole. Unless it is `state`, that is only read, and runs may share it
+    # Gives a row's token, from the row and that token's position. If so, the others may come back as -inf.
+    chooser: Callable[[NDArray[np.float32], int], int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
