@@ -22,7 +22,7 @@ class Embedder(Generation):
         super().__init__(model, Request(tokens, max_tokens=0), emit, speculate=False)
         # An encoder's KV depends on the whole text, and any model's documents would push conversations out.
         self.keeps_kv = False
-        self.candidates = 0
+        self.candidates, self.chooser = 0, None
 
     def advance(self, count: int, rows: NDArray[np.float32]) -> None:
         self.computed += count

@@ -107,6 +107,7 @@ class Generation(Progress):
         """A score needs every logit, and a grammar may forbid any number of the largest."""
         if self._request.top_logprobs is None and not self._constraint:
             self.candidates = self._sampler.candidates(1 + len(self.guesses))
+            self.chooser = None if self.candidates else self._sampler.chooser()
 
     def _emit(self, event: Event) -> None:
         try:

@@ -1,8 +1,11 @@
 """Chooses the next token: bias and penalties, then temperature, top-k, top-p and min-p."""
 
 import random
+import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from math import isfinite, log
 
 import numpy as np
@@ -24,13 +27,17 @@ class Sampler:
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
         self._kernels = kernels_for(best_isa())
-        self._random = random.Random(None if settings.seed is None else settings.seed % 2**64)
+        self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
+        self._random, self._position = random.Random(0), -1
         self._counts: Counter[int] = Counter()  # of generated tokens
         penalties = (settings.presence_penalty, settings.frequency_penalty, settings.repeat_penalty - 1)
         self._raises = min(penalties) < 0 or max(settings.logit_bias.values(), default=0) > 0
 
     def choose(self, logits: Logits, tokens: Sequence[int], constraint: Constraint | None = None) -> int:
         """The token to follow `tokens`. Most choices fit a grammar anyway, so only the others cost a mask."""
+        if self._position != len(tokens) and self._settings.temperature >= _COLDEST:
+            self._position = len(tokens)  # each has its own numbers, so that any machine can draw its token
+            self._random.seed(self._position << 64 | self._seed)
         logits = self._adjusted(logits, tokens)
         token = self._pick(logits)
         if constraint and not constraint.allows(token):
@@ -51,6 +58,16 @@ class Sampler:
             len(self._counts) + choices - 1 if settings.presence_penalty or settings.frequency_penalty else 0
         )
         return kept + len(settings.logit_bias) + REPEAT_WINDOW * (settings.repeat_penalty != 1) + counted
+
+    def chooser(self) -> Callable[[Logits, int], int] | None:
+        """`choose` for another machine, from a row and its token's position; None if earlier tokens matter.
+
+        Given a row that is -inf but for that token, `choose` can only agree.
+        """
+        settings = self._settings
+        if settings.presence_penalty or settings.frequency_penalty or settings.repeat_penalty != 1:
+            return None
+        return partial(_choose_at, replace(settings, seed=self._seed))
 
     def score(self, logits: Logits, token: int, alternatives: int) -> Score:
         _, largest, total = self._weigh(logits, 1.0)
@@ -123,3 +140,7 @@ class Sampler:
         values = ffi.from_buffer("float[]", logits)
         lib.nx_top(self._kernels, values, len(logits), wanted, ffi.from_buffer("int32_t[]", indices))
         return indices
+
+
+def _choose_at(settings: Sampling, logits: Logits, position: int) -> int:
+    return Sampler(settings).choose(logits, range(position))

@@ -9,7 +9,7 @@ first, then to the calls with least to read.
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -50,6 +50,7 @@ class Progress(Cached):
     call: Hashable = field(default_factory=object)  # equal for those that came together
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`
     candidates: int = 0  # how many of the largest logits its sampling needs; 0 is all
+    chooser: Callable[..., int] | None = None  # as `Run.chooser`
     held: bool = False  # its reader has stalled, so it takes no step and is the first to be paused
     parked: bool = False  # as `held`, but it waits for its model to be placed
     room_tokens: int = 0  # past this many, it is parked again

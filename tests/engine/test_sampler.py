@@ -160,3 +160,14 @@ def test_a_constraint_keeps_the_odds_between_the_tokens_that_it_allows():
     logits, sampler = np.log(np.float32([0.4, 0.45, 0.15])), Sampler(Sampling(seed=0))
     drawn = [sampler.choose(logits, [0], Allowing(np.array([False, True, True]))) for _ in range(3000)]
     assert np.bincount(drawn) / 3000 == pytest.approx([0, 0.75, 0.25], abs=0.03)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.8}, {"min_p": 0.1, "logit_bias": {7: 0.5}}], ids=str)
+def test_another_machine_draws_the_same_token(options):
+    sampler, tokens = Sampler(Sampling(seed=2, **options)), [3]
+    logits, chooser = np.linspace(2, 0, 50, dtype=np.float32), sampler.chooser()
+    for _ in range(30):
+        there = chooser(logits, len(tokens))
+        tokens.append(sampler.choose(logits, tokens))
+        assert tokens[-1] == there
+    assert len(set(tokens)) > 8 and Sampler(Sampling(repeat_penalty=1.1)).chooser() is None
