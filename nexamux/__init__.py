@@ -1,3 +1,3 @@
 """NexaMux serves many GGUF models from one fixed memory budget."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
