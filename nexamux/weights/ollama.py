@@ -31,6 +31,11 @@ _GEMMA4_TEMPLATE = (
     "{{ turn.content | trim }}<turn|>\n{% endfor %}{{ '<|turn>model\\n' }}"
 )
 _GEMMA4_NO_THOUGHT = "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
+_QWEN35_TEMPLATE = (
+    "{% for turn in messages if turn.role != 'tool' %}"
+    "<|im_start|>{{ turn.role }}\n{{ turn.content | trim }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\\n<think>\\n' }}{{ '\\n</think>\\n\\n' if enable_thinking is false else '' }}"
+)
 _MISTRAL_TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}"
     "{% if turn.role == 'system' %}[SYSTEM_PROMPT]{{ turn.content }}[/SYSTEM_PROMPT]"
@@ -107,8 +112,8 @@ def _gemma4(model: _Model) -> None:
 
 
 def _qwen35(model: _Model) -> None:
-    model.keep_only_text()
-    model.rename_tensors(r"\.ssm_dt$", ".ssm_dt.bias")
+    if model.keep_only_text() | model.rename_tensors(r"\.ssm_dt$", ".ssm_dt.bias"):
+        model.others.setdefault(_TEMPLATE, _QWEN35_TEMPLATE)
 
 
 def _mistral3(model: _Model) -> None:

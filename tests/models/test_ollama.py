@@ -166,6 +166,12 @@ def test_gemma_4_goes_by_its_merges_and_gains_its_turns(tmp_path):
     assert prompt(path, thinking=True).startswith(f"<bos><|turn>system\n<|think|>\n{turns}")
 
 
+def test_qwen_3_5_gains_its_turns_and_its_switch_for_thinking(tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", "qwen35", layers=1, metadata=NO_TEMPLATE, tensors=VISION)
+    end = "<|im_start|>user\nd<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    assert prompt(path).endswith(end) and prompt(path, thinking=False).endswith(f"{end}\n</think>\n\n")
+
+
 def test_mistral_3_gains_its_pre_tokenizer_and_its_turns(tmp_path):
     keys = NO_TEMPLATE | {"tokenizer.ggml.pre": "default"}
     path = write_tiny_model(tmp_path / "m.gguf", "mistral3", metadata=keys, tensors=VISION)

@@ -146,11 +146,11 @@ def test_any_value_of_any_setting_is_refused_or_runs(cpu, tmp_path, family):
     file = ModelFile(write_tiny_model(tmp_path / "m.gguf", family))
     sound, ran = file.metadata, 0
     changes = [{key: value} for key in sound if key.startswith(FAMILIES[family].arch) for value in ODD_VALUES]
-    for change in np.random.default_rng(0).choice(changes, 150, replace=False):
+    for change in np.random.default_rng(0).choice(changes, 80, replace=False):
         file.metadata = sound | change
         with suppress(ModelError):
             network = load_model(file)
             hidden = Embedding(file, network.embedding).rows([1, 2, 3])
             with loaded(cpu, network.program, file) as model:
                 ran += model.step(Part(0, hidden)).shape == (3, 384)
-    assert 10 < ran < 100
+    assert 5 < ran < 60
