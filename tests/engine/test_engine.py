@@ -58,7 +58,11 @@ def test_text_is_the_same_at_any_budget_and_thread_count(folder, backend):
             assert engine.status().devices[0].evicted_bytes > 0
 
 
-def test_text_is_the_same_alone_batched_and_paused(folder, backend):
+def test_text_is_the_same_alone_batched_and_paused(tmp_path, backend):
+    folder = tmp_path
+    for seed, name in enumerate("ab"):
+        write_tiny_model(folder / f"{name}.gguf", seed=seed, layers=2, kv_heads=1)
+
     def submit(engine, index):
         return Reply(engine, "ab"[index % 2], PROMPT[: 5 + 9 * index], max_tokens=45, **SEEDED)
 
