@@ -21,6 +21,10 @@ class DeviceFullError(DeviceError):
         self.usable_bytes = usable_bytes
 
 
+class NoNodeError(DeviceError):
+    """A cluster has lost the nodes that a request needs; it may succeed once one joins."""
+
+
 class BusyError(NexaMuxError):
     """The queue is full; the same request may succeed later."""
 

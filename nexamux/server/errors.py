@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from nexamux.errors import BusyError, NexaMuxError, RequestError, UnknownModelError
+from nexamux.errors import BusyError, NexaMuxError, NoNodeError, RequestError, UnknownModelError
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,8 @@ def as_refusal(error: Exception) -> HttpError:
             return error
         case BusyError():
             return HttpError(429, str(error), "queue_full", {"Retry-After": "1"})
+        case NoNodeError():
+            return HttpError(503, str(error), "no_node", {"Retry-After": "5"})
         case RequestError():
             return HttpError(
                 404 if isinstance(error, UnknownModelError) else 400, str(error), error.code or ""
