@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,9 +45,8 @@ def chunks_of(program: Program, end: int) -> Chunks:
     experts = [unit for layer in range(program.layers) for unit in program.expert_units(layer)]
     for unit in (*range(len(program.units)), *experts):
         for tensor in program.tensors_of(unit):
-            chunks[tensor.offset // CHUNK_BYTES : divide_up(tensor.offset + tensor.nbytes, CHUNK_BYTES)] = (
-                True
-            )
+            stop = divide_up(tensor.offset + tensor.nbytes, CHUNK_BYTES)
+            chunks[tensor.offset // CHUNK_BYTES : stop] = True
     return chunks
 
 
@@ -70,7 +70,7 @@ class Cache:
     def open(self, digest: str, wanted: Chunks) -> "Entry":
         """With room set aside for what it lacks."""
         path = self.folder / f"{digest}.weights"
-        with _explained(), self.locked():
+        with _explained(), self._locked():
             entry = Entry(self, path, wanted)
             try:
                 try:
@@ -95,10 +95,10 @@ class Cache:
         return int(chunks.sum()) * CHUNK_BYTES <= self.budget_bytes
 
     @contextmanager
-    def locked(self, wait: bool = True) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with (self.folder / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _free_bytes(self) -> int:
@@ -133,9 +133,11 @@ class Entry(ModelFile):
             os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b", buffering=0)
             for file in (path, path.with_suffix(".index"))
         )
+        self._closing = Lock()  # a write must not meet a descriptor that now means another file
         self._boot = linux.boot_id()
         fcntl.flock(self._data, fcntl.LOCK_SH)
-        self._repair()
+        with self._locked():
+            self._repair()
         os.utime(self._index.fileno())
         self.parts, self._starts, self.size = [Part(path)], [0], self.end
         self._trusted = b""
@@ -151,17 +153,19 @@ class Entry(ModelFile):
         return int((self._wanted & (self.checksums() == _ABSENT)).sum()) * CHUNK_BYTES
 
     def reserve(self) -> None:
-        missing = self.missing()
-        for start, stop in stretches(missing):
-            os.posix_fallocate(self._data.fileno(), start, stop - start)
-        self._note(0, np.where(missing, np.uint32(_RESERVED), self.checksums()))
-        self._seal()
+        with self._locked():
+            self._repair()
+            missing = self.missing()
+            for start, stop in stretches(missing):
+                os.posix_fallocate(self._data.fileno(), start, stop - start)
+            self._note(0, np.where(missing, np.uint32(_RESERVED), self.checksums()))
+            self._seal()
 
     def write(self, start: int, data: bytes) -> None:
         """Whole chunks."""
         view = memoryview(data)
         sums = [_checksum(view[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES)]
-        with _explained(), self._cache.locked():
+        with self._closing, _explained(), self._locked():
             self._repair()
             if os.pwrite(self._data.fileno(), data, start) != len(data):
                 raise ModelError(f"the disk of {self._cache.folder} is full.")
@@ -171,22 +175,30 @@ class Entry(ModelFile):
     def changed(self) -> bool:
         try:
             if (stamp := self._stamp()) != self._trusted:
-                with self._cache.locked(wait=False):
+                with self._locked(fcntl.LOCK_NB):
                     if not self._is_sealed() or self.missing().any():
                         return True
                     self._trusted = stamp
-        except BlockingIOError:  # a fetch is writing
+        except BlockingIOError:  # a fetch of this very model is writing
             return False
         except (OSError, ValueError):  # another thread has closed it
             return True
         return False
 
     def close(self) -> None:
-        if not self._data.closed:
-            os.utime(self._index.fileno())
-        super().close()
-        self._data.close()
-        self._index.close()
+        with self._closing:
+            if not self._data.closed:
+                os.utime(self._index.fileno())
+            super().close()
+            self._data.close()
+            self._index.close()
+
+    @contextmanager
+    def _locked(self, flags: int = 0) -> Iterator[None]:
+        """Its index is opened afresh, so that the lock keeps out our own threads too."""
+        with Path(f"/proc/self/fd/{self._index.fileno()}").open("rb", buffering=0) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | flags)
+            yield
 
     def _stamp(self) -> bytes:
         status = os.fstat(self._data.fileno())

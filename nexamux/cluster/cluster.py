@@ -16,8 +16,8 @@ from nexamux.backends.choice import parse_split
 from nexamux.backends.device import Device
 from nexamux.backends.probe import Speed
 from nexamux.backends.select import Selection
-from nexamux.cluster.device import NodeDevice
 from nexamux.cluster.member import Member
+from nexamux.cluster.node_device import NodeDevice
 from nexamux.cluster.processes import Started
 from nexamux.cluster.settings import FRONT_LABEL, Terms
 from nexamux.errors import DeviceError

@@ -12,9 +12,9 @@ import platformdirs
 from nexamux.backends.cpu.kernels import INSTRUCTION_SETS, best_isa
 from nexamux.backends.select import open_devices, resolve_host_budget, speeds_of
 from nexamux.cluster.cache import Cache
-from nexamux.cluster.larder import Larder
+from nexamux.cluster.hosted_device import HostedDevice
 from nexamux.cluster.settings import VARIABLE, NodeSettings, from_text
-from nexamux.cluster.station import Station
+from nexamux.cluster.weight_receiver import WeightReceiver
 from nexamux.cluster.wire import MOST_DEVICES, DeviceFacts, NodeFacts, Pulse, Welcome
 from nexamux.errors import NexaMuxError
 
@@ -34,9 +34,11 @@ class Host:
         devices = selection.devices[:MOST_DEVICES]
         speeds = (selection.speeds or speeds_of(devices)) if welcome.measure else []
         host_bytes = resolve_host_budget(devices, settings.host_budget) // len(devices)
-        self._stations = [Station(device, welcome.first_serial) for device in devices]
+        self._devices = [HostedDevice(device, welcome.first_serial) for device in devices]
         cache = Cache(platformdirs.user_cache_path("nexamux") / "weights", settings.cache_budget)
-        self._larder = Larder(self._stations, [Path(path).expanduser() for path in settings.models], cache)
+        self._receiver = WeightReceiver(
+            self._devices, [Path(path).expanduser() for path in settings.models], cache
+        )
         self.facts = NodeFacts(
             [
                 DeviceFacts(
@@ -50,19 +52,19 @@ class Host:
                 )
                 for at, d in enumerate(devices)
             ],
-            self._larder.cache_bytes,
+            self._receiver.cache_bytes,
             cache.budget_bytes,
             " ".join(f"{name} is not used. {reason}" for name, reason in selection.failed) or None,
         )
 
     def step(self, message: bytes) -> bytes:
         device, serial, calls = pickle.loads(message)
-        return pickle.dumps(self._stations[device].carry_out(serial, calls))
+        return pickle.dumps(self._devices[device].carry_out(serial, calls))
 
     def weights(self, name: str, *arguments: Any) -> tuple[object, str | None]:
-        """A method of the larder: its result, or why it failed."""
+        """A method of the weight receiver: its result, or why it failed."""
         try:
-            return getattr(self._larder, name)(*arguments), None
+            return getattr(self._receiver, name)(*arguments), None
         except NexaMuxError as error:
             return None, str(error)
         except Exception as error:
@@ -70,11 +72,11 @@ class Host:
 
     def pulse(self) -> Pulse:
         lacking = [
-            (device, number, lodger.waiting)
-            for device, station in enumerate(self._stations)
-            for number, lodger in list(station.lodgers.items())
-            if lodger.lacks_weights()
+            (index, number, runner.waiting)
+            for index, device in enumerate(self._devices)
+            for number, runner in list(device.runners.items())
+            if runner.lacks_weights()
         ]
         return Pulse(
-            max(station.stuck_seconds for station in self._stations), lacking, self._larder.cache_bytes
+            max(device.stuck_seconds for device in self._devices), lacking, self._receiver.cache_bytes
         )

@@ -15,9 +15,9 @@ from nexamux import __version__
 from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.probe import Speed
 from nexamux.cluster.actor import Actor
-from nexamux.cluster.device import NodeDevice
 from nexamux.cluster.host import Host
 from nexamux.cluster.link import Link
+from nexamux.cluster.node_device import NodeDevice
 from nexamux.cluster.settings import Terms
 from nexamux.cluster.wire import NodeFacts, Pulse, Welcome
 from nexamux.errors import DeviceError

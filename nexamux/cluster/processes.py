@@ -1,4 +1,4 @@
-"""Starts Ray nodes on this machine. A keeper process holds them, and ends them when we end, however we do."""
+"""Starts Ray nodes on this machine. A supervisor holds them, and ends them when we end, however we do."""
 
 import ipaddress
 import socket
@@ -38,16 +38,16 @@ class Processes:
     def __init__(self, order: Order) -> None:
         """Returns at once."""
         # A session of its own keeps Ctrl-C from Ray, and marks every process that Ray starts.
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nexamux.cluster.keeper", to_text(order)],
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "nexamux.cluster.supervisor", to_text(order)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
 
     def started(self) -> Started:
-        assert self._keeper.stdout
-        line = self._keeper.stdout.readline()
+        assert self._supervisor.stdout
+        line = self._supervisor.stdout.readline()
         started = msgspec.json.decode(line, type=Started) if line else Started(problem="Ray did not start.")
         if started.problem:
             raise NexaMuxError(started.problem)
@@ -55,10 +55,10 @@ class Processes:
 
     def wait(self) -> None:
         """Until the first node stops."""
-        self._keeper.wait()
+        self._supervisor.wait()
 
     def close(self) -> None:
-        self._keeper.communicate()
+        self._supervisor.communicate()
 
 
 def route_to(head: Address) -> tuple[str, Address]:

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.cpu.kernels import best_isa, ffi, kernels_for, lib
+from nexamux.backends.device import Run
 from nexamux.backends.probe import Speed
 from nexamux.cluster.settings import NodeSettings
+from nexamux.errors import ModelError
 
 MOST_DEVICES = 17  # of one node
 
@@ -50,11 +52,12 @@ class Pulse(NamedTuple):
     cache_bytes: int
 
 
-def pack_rows(values: Floats, candidates: Sequence[int] = ()) -> Rows:
-    """`candidates` has a number for each row, if any row needs only its largest values."""
-    if not any(candidates):
+def pack_rows(values: Floats, runs: Sequence[Run] = ()) -> Rows:
+    """Given the `runs` that they are the logits of, keeps only those that sampling can choose."""
+    if not any(run.candidates or run.chooser for run in runs):
         return values.shape[1], values.tobytes()
-    return values.shape[1], [_pack_row(row, count) for row, count in zip(values, candidates, strict=True)]
+    outputs = [(run, run.position + run.count - back) for run in runs for back in range(run.outputs)[::-1]]
+    return values.shape[1], [_pack_row(row, *output) for row, output in zip(values, outputs, strict=True)]
 
 
 def unpack_rows(rows: Rows) -> Floats:
@@ -70,11 +73,17 @@ def unpack_rows(rows: Rows) -> Floats:
     return values
 
 
-def _pack_row(row: Floats, count: int) -> bytes | tuple[bytes, bytes]:
+def _pack_row(row: Floats, run: Run, position: int) -> bytes | tuple[bytes, bytes]:
     """Keeps whatever ties with the last candidate, and any NaN, so that sampling can't tell."""
-    if not 0 < count < len(row) // 2:
+    count = run.candidates
+    if run.chooser:
+        try:
+            kept = np.array([run.chooser(row, position)], np.int32)
+        except ModelError:  # the daemon will meet it too, if it uses this row
+            return row.tobytes()
+    elif not 0 < count < len(row) // 2:
         return row.tobytes()
-    if count == 1:  # greedy, which takes the first of equals
+    elif count == 1:  # greedy, which takes the first of equals
         kept = np.array([row.argmax()], np.int32)
     else:
         top = np.zeros(count, np.int32)

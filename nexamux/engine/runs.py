@@ -40,6 +40,7 @@ def prepare(kv: KVStore, works: Sequence[Work[S]]) -> list[list[Run]]:
                     sequence.window_handles[at] if sequence.window_handles else (),
                     _handle(source, at) if source else 0,
                     _handle(written, at) if written else 0,
+                    sequence.chooser if own is runs[-1] else None,
                 )
             )
     return runs

@@ -3,6 +3,7 @@
 import re
 import secrets
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -24,6 +25,7 @@ def wait_for_node(daemon, name, state):
     """And for the engine to have heard."""
 
     def has_happened():
+        time.sleep(0.1)  # a wait may last seconds, and a status is dear
         status = daemon.status()
         in_use = any(device.node == name and device.budget_bytes for device in status.devices)
         found = [node for node in status.nodes if (node.name, node.state) == (name, state)]

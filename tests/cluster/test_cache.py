@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 from contextlib import closing
@@ -6,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nexamux.cluster import contents
+from nexamux.cluster import digests
 from nexamux.cluster.cache import CHUNK_BYTES, Cache, NoRoomError, chunks_of, stretches
 from nexamux.errors import ModelError
 from nexamux.models import load_model
@@ -82,7 +83,9 @@ def test_damage_is_noticed_and_fetched_again(cache, damage, lost):
         os.truncate(entry.path, CHUNK_BYTES + 5)
     else:
         entry.path.with_suffix(".index" if damage == "no index" else ".weights").unlink()
-    assert entry.changed() == (damage in ("overwrite", "truncate"))  # what is open outlives its name
+    with (cache.folder / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as while another model is being fetched
+        assert entry.changed() == (damage in ("overwrite", "truncate"))  # what is open outlives its name
     entry.close()
     assert fetched(cache, A, 0, 4) == lost
 
@@ -122,17 +125,17 @@ def test_a_full_disk_is_not_filled(cache, monkeypatch):
 
 def test_a_file_is_hashed_again_only_once_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    hashed, hash_piece = [], contents._hash_piece
-    monkeypatch.setattr(contents, "_hash_piece", lambda *where: hashed.append(where) or hash_piece(*where))
+    hashed, hash_piece = [], digests._hash_piece
+    monkeypatch.setattr(digests, "_hash_piece", lambda *where: hashed.append(where) or hash_piece(*where))
     path = write_tiny_model(tmp_path / "m.gguf")
     stale, times = ModelFile(path), path.stat()
-    digest = contents.digest_of(stale)
-    assert contents.digest_of(ModelFile(path)) == digest and len(hashed) == 1
-    assert contents.digest_of(ModelFile(shutil.copy(path, tmp_path / "copy.gguf"))) == digest
+    digest = digests.digest_of(stale)
+    assert digests.digest_of(ModelFile(path)) == digest and len(hashed) == 1
+    assert digests.digest_of(ModelFile(shutil.copy(path, tmp_path / "copy.gguf"))) == digest
     with path.open("r+b") as file:
         file.seek(times.st_size // 2)
         file.write(b"edit")
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # as `cp -p` leaves it
-    assert contents.digest_of(ModelFile(path)) != digest
+    assert digests.digest_of(ModelFile(path)) != digest
     with pytest.raises(ModelError, match="changed"):
-        contents.digest_of(stale)
+        digests.digest_of(stale)

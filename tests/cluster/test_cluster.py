@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+import platformdirs
 import psutil
 import pytest
 
 from nexamux import __version__
+from nexamux.cluster.settings import VARIABLE, NodeSettings, to_text
 from nexamux.weights.tensor import TensorType
 from tests.cluster.nodes import (
     TOKEN,
@@ -66,7 +69,8 @@ def third(daemon, tmp_path_factory):
     """It has no model of its own."""
     home = tmp_path_factory.mktemp("third")
     (home / "models").mkdir()
-    env = {"NEXAMUX_BUDGET": "5MiB", "PYTHONPATH": str(home)}
+    kernels = os.environ.get("POCL_CACHE_DIR") or platformdirs.user_cache_dir("pocl/kcache")  # other tests'
+    env = {"NEXAMUX_BUDGET": "5MiB", "PYTHONPATH": str(home), "POCL_CACHE_DIR": kernels}
     flags = (
         "--name",
         THIRD,
@@ -109,6 +113,12 @@ def stream(daemon, model, **options):
                 yield json.loads(line[6:])["choices"][0]["text"]
 
 
+def ray_folder(daemon):
+    head = next(p for p in psutil.Process(daemon.pid).children(True) if p.name() == "gcs_server")
+    [logs] = [word.partition("=")[2] for word in head.cmdline() if word.startswith("--log_dir=")]
+    return Path(logs).parents[2]
+
+
 def nodes_of(daemon, model):
     devices = daemon.status().devices
     return [devices[p.device].node for p in daemon.model(model).placements if not p.replica]
@@ -126,7 +136,16 @@ def test_the_nodes_have_their_own_cores_and_everything_listens_on_loopback(daemo
     ends = [end for p in processes for c in p.net_connections() for end in (c.laddr, c.raddr) if end]
     assert len(ends) > 10
     assert all(ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends)
-    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
+    scripts = {Path(word).name for process in processes for word in process.cmdline()[:3]}
+    assert not scripts & {"dashboard.py", "agent.py", "main.py"}
+
+
+def test_the_token_is_in_no_command_line_log_or_file(daemon):
+    [token] = TOKEN.values()
+    processes = psutil.Process(daemon.pid).children(True)
+    assert not any(token in word for process in processes for word in process.cmdline())
+    files = [path for path in ray_folder(daemon).rglob("*") if path.is_file()]
+    assert files and token not in daemon.log and not any(token.encode() in p.read_bytes() for p in files)
 
 
 @pytest.mark.parametrize("model", ["small", "parts", "gemma3", "qwen35moe", "large"])
@@ -138,7 +157,7 @@ def test_greedy_text_is_one_machines(daemon, alone, model):
 
 def test_any_sampling_gives_one_machines_text_with_requests_at_once(daemon, alone):
     settings = [
-        {"temperature": 1},
+        {"temperature": 1, "top_p": 0.9, "logit_bias": {"66": 2}},
         {"temperature": 1.5, "top_k": 5, "repeat_penalty": 1.3},
         {"frequency_penalty": 0.7, "logit_bias": {"65": -3}},
         {"logprobs": 3},
@@ -150,6 +169,13 @@ def test_any_sampling_gives_one_machines_text_with_requests_at_once(daemon, alon
 
     assert answers(daemon) == answers(alone)
     assert all(device.peak_bytes <= BUDGET for device in daemon.status().devices)
+
+
+def test_one_machine_never_imports_ray(daemon, alone):
+    def has_ray(server):
+        return "_raylet" in Path(f"/proc/{server.pid}/maps").read_text()
+
+    assert alone.call("/metrics").status == 200 and has_ray(daemon) and not has_ray(alone)
 
 
 def test_a_client_without_the_token_is_refused(daemon):
@@ -194,15 +220,6 @@ def test_a_node_that_hangs_is_given_up(daemon, third):
         process.suspend()
     assert "has not answered" in wait_for_node(daemon, name, "lost").notice
     kill_node(daemon.pid, name)
-
-
-def test_weights_are_fetched_once_even_if_the_node_restarts(daemon, alone, third):
-    expected = complete(alone, "parts")
-    assert complete(daemon, "parts") == expected
-    actor_of(third.pid, THIRD).kill()
-    wait_for_node(daemon, THIRD, "lost")
-    assert complete(daemon, "parts") == expected
-    assert node(daemon, THIRD).fetched_bytes == 0 < node(daemon, THIRD).cache_bytes
 
 
 def test_only_the_same_content_counts_as_the_nodes_own_copy(daemon, alone, third, folder, tmp_path):
@@ -269,21 +286,39 @@ def test_check_reports_each_node(daemon, third):
     assert result.returncode == (": lost" in result.stdout)
 
 
-def test_a_node_of_another_version_is_refused_by_name(daemon, third):
-    (third.home / "sitecustomize.py").write_text("import nexamux\nnexamux.__version__ = '0.0.1'\n")
+def restart(third, prelude):
+    (third.home / "sitecustomize.py").write_text(prelude)
     actor_of(third.pid, THIRD).kill()
+
+
+@pytest.mark.opencl
+def test_a_restarted_node_splits_between_opencl_and_its_cpu_from_its_cache(daemon, alone, third):
+    def scores(server, model):
+        [choice] = complete(server, model, max_tokens=0, echo=True, logprobs=0)
+        return np.array(choice["logprobs"]["token_logprobs"][1:])
+
+    scores(daemon, "parts")
+    settings = NodeSettings(models=(str(third.home / "models"),), devices=("opencl:0=4MiB", "cpu=4MiB"))
+    restart(third, f"import os\nos.environ[{VARIABLE!r}] = {to_text(settings)!r}\n")
+    wait_for_node(daemon, THIRD, "lost"), wait_for_node(daemon, THIRD, "up")
+    assert scores(daemon, "parts") == pytest.approx(scores(alone, "parts"), abs=0.3)
+    assert node(daemon, THIRD).fetched_bytes == 0 < node(daemon, THIRD).cache_bytes
+
+    found, expected = scores(daemon, "large"), scores(alone, "large")
+    devices = daemon.status().devices
+    assert {devices[p.device].backend for p in daemon.model("large").placements} == {"opencl", "cpu"}
+    assert found == pytest.approx(expected, abs=0.3) and expected.std() > 0.6
+    assert complete(daemon, "large") == complete(daemon, "large", logit_bias={"0": 0.001})  # whole rows
+
+
+def test_a_node_of_another_version_is_refused_by_name(daemon, third):
+    restart(third, "import nexamux\nnexamux.__version__ = '0.0.1'\n")
     assert f"Node {THIRD} has NexaMux 0.0.1, but needs" in wait_for_node(daemon, THIRD, "refused").notice
 
 
 def test_nothing_is_left_when_the_daemon_is_killed(daemon):
     processes = psutil.Process(daemon.pid).children(True)
-    [logs] = {
-        a.partition("=")[2]
-        for p in processes
-        if p.name() == "gcs_server"
-        for a in p.cmdline()
-        if "log_dir" in a
-    }
+    folder = ray_folder(daemon)
     daemon.process.kill()
     wait_until(lambda: are_gone(processes))
-    assert not Path(logs).exists()
+    assert folder.name.startswith("nexamux-ray-") and not folder.exists()

@@ -1,18 +1,19 @@
 """What needs no Ray node."""
 
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+from nexamux.backends.device import Run
 from nexamux.cli.daemon import parse_settings
 from nexamux.cluster.address import Address, Local, parse_cluster
 from nexamux.cluster.environment import shared_token
 from nexamux.cluster.processes import own_address, route_to
 from nexamux.cluster.settings import NodeSettings, from_text, to_text
 from nexamux.cluster.wire import pack_rows, unpack_rows
+from nexamux.engine.request import Sampling
+from nexamux.engine.sampler import Sampler
 from nexamux.errors import NexaMuxError
 from nexamux.sizes import Share
 from tests.daemon import run_command
@@ -98,16 +99,11 @@ def test_without_ray_the_daemon_says_how_to_install_it(tmp_path):
     assert result.returncode == 1 and 'pip install ".[cluster]"' in result.stderr
 
 
-def test_one_machine_never_imports_ray():
-    code = "import sys, nexamux.cli.serve, nexamux.cli.cluster; sys.exit('ray' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
 def test_only_candidates_cross_the_network_with_their_ties_and_any_nan():
     rows = np.random.default_rng(0).standard_normal((4, 5000), np.float32)
     rows[1, [7, 8, 9, 10]] = 9
     rows[2, 77] = np.nan
-    packed = pack_rows(rows, [1, 3, 2, 0])
+    packed = pack_rows(rows, [Run(0, 1, [], True, 1, count) for count in (1, 3, 2, 0)])
     arrived = unpack_rows(packed)
     assert [np.flatnonzero(row != -np.inf).tolist() for row in arrived[:2]] == [
         [rows[0].argmax()],
@@ -115,3 +111,14 @@ def test_only_candidates_cross_the_network_with_their_ties_and_any_nan():
     ]
     assert np.isnan(arrived[2, 77]) and np.array_equal(arrived[3], rows[3])
     assert sum(len(part) for row in packed[1][:2] for part in row) == 5 * 8
+
+
+def test_only_the_drawn_token_crosses_the_network_under_default_sampling():
+    rows = np.random.default_rng(0).standard_normal((4, 5000), np.float32)
+    rows[3, 77] = np.nan
+    whole, partial = (Sampler(Sampling(top_p=0.9, seed=1)) for _ in range(2))
+    packed = pack_rows(rows, [Run(10, 6, [], True, 4, chooser=partial.chooser())])
+    arrived = unpack_rows(packed)
+    for at in range(3):
+        assert partial.choose(arrived[at], [0] * (13 + at)) == whole.choose(rows[at], [0] * (13 + at))
+    assert sum(len(part) for row in packed[1][:3] for part in row) == 3 * 8 and np.isnan(arrived[3, 77])

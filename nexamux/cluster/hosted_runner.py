@@ -17,7 +17,7 @@ from nexamux.weights.file import ModelFile
 _STORES = tuple(Store)
 
 
-class Lodger:
+class HostedRunner:
     """It can give its file up between steps, and carries on once it has another with the same content.
 
     All but `lacks_weights` is called with `turn` held.
@@ -31,13 +31,13 @@ class Lodger:
         self.file: ModelFile | None = None
         self._device = device
         self._turn = turn
-        self._spilled = spilled  # by the daemon's number, and shared by all the device's lodgers
+        self._spilled = spilled  # by the daemon's number, and shared by all the device's runners
         self._program: Program | None = None
         self._runner: Runner | None = None
         self._resident: set[int] = set()
         self._blocks: dict[int, int] = {}
         self._set_aside: dict[int, object] = {}  # the blocks, while there is no runner
-        self._candidates: list[int] = []
+        self._runs: list[Run] = []
         self._paging_seconds = 0.0
 
     def lacks_weights(self) -> bool:
@@ -98,24 +98,8 @@ class Lodger:
 
     def begin(self, runs: Sequence[tuple[Any, ...]], hidden: bytes, width: int) -> None:
         self.in_step = False  # the last may have been given up
-        runner, real = self._opened(), self._blocks.get
-        # Numbers that the program ignores may be any.
-        ours = [
-            Run(
-                position,
-                count,
-                [real(number, 0) for number in kv],
-                generated,
-                outputs,
-                candidates,
-                [real(number, 0) for number in window],
-                real(state, 0),
-                real(next_state, 0),
-            )
-            for position, count, kv, generated, outputs, candidates, window, state, next_state in runs
-        ]
-        self._candidates = [run.candidates for run in ours for _ in range(run.outputs)]
-        self.in_step = True
+        runner, ours = self._opened(), [self._run_of(*fields) for fields in runs]
+        self._runs, self.in_step = ours, True
         runner.begin(Step(ours, np.frombuffer(hidden, np.float32).reshape(-1, width)))
 
     def run(self, first_unit: int, stop_unit: int) -> None:
@@ -137,12 +121,18 @@ class Lodger:
             raise ModelError("its copy of the weights changed while it was in use.")
         self.in_step, self.last_used = False, time.monotonic()
         paging_seconds, self._paging_seconds = self._paging_seconds, 0.0
-        return pack_rows(values, self._candidates if self._program.logits.per_output else ()), paging_seconds
+        return pack_rows(values, self._runs if self._program.logits.per_output else ()), paging_seconds
 
     def close(self) -> None:
         for number in [*self._blocks, *self._set_aside]:
             self.free_block(number)
         self.give_up_file()
+
+    def _run_of(self, kv: list[int], window: list[int], states: list[int], *others: Any) -> Run:
+        """Block numbers that the program ignores may be any."""
+        position, count, generated, outputs, candidates, chooser = others
+        kv, window, (state, after) = ([self._blocks.get(n, 0) for n in each] for each in (kv, window, states))
+        return Run(position, count, kv, generated, outputs, candidates, window, state, after, chooser)
 
     def _opened(self) -> Runner:
         if not self.in_step and self.lacks_weights():

@@ -11,9 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
+from typing import Any
 
 import msgspec
 import psutil
+from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
@@ -23,11 +25,29 @@ from nexamux.cluster.settings import FRONT_LABEL, VARIABLE, from_text, to_text
 
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least. Nothing is put there, so it is never touched.
 _LONGEST_FOLDER = 70  # a socket's whole path may have 107 bytes
+_NO_AGENTS = [  # a raylet takes the last of a flag's values
+    '--dashboard_agent_command=sh -c "exec sleep infinity"',
+    '--runtime_env_agent_command=sh -c "exec sleep infinity"',
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=-1",
+]
 
 
 class _QuietNode(Node):
     def start_api_server(self, **_: object) -> None:
         """Even with no dashboard and no usage reporting, that server calls cloud metadata addresses."""
+
+
+def _without_agents(start_process: Callable[..., Any]) -> Callable[..., Any]:
+    """A raylet insists on agents for metrics, jobs and runtime environments. We use none of those, and they
+    would cost two more Pythons and their ports. To Ray, a port of -1 is a service that is not in use."""
+
+    def start(command: list[str], kind: str, *arguments: object, **options: object) -> Any:
+        return start_process(command + _NO_AGENTS * (kind == "raylet"), kind, *arguments, **options)
+
+    return start
 
 
 def _start(order: Order, node: NodeOrder, folder: Path, head: str | None) -> Node:
@@ -49,7 +69,6 @@ def _start(order: Order, node: NodeOrder, folder: Path, head: str | None) -> Nod
         plasma_store_socket_name=str(folder / "store"),
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
-        dashboard_agent_listen_port=0,
     )
     return _QuietNode(parameters, head=not head, shutdown_at_exit=False)
 
@@ -77,7 +96,7 @@ def _hold(order: Order, folder: Path, report: Callable[[Started], None]) -> None
 
 
 def _end_session() -> None:
-    """Left alone, Ray's agents would spend a minute trying to tell the head that their node has gone."""
+    """Ray's own shutdown is slow, and misses the processes that a raylet started."""
     while doomed := [process for process in psutil.process_iter() if _is_ours(process)]:
         for process in doomed:
             with suppress(psutil.Error):
@@ -93,12 +112,13 @@ def _is_ours(process: psutil.Process) -> bool:
 
 def main() -> None:
     order = from_text(sys.argv[1], Order)
+    services.start_ray_process = _without_agents(services.start_ray_process)
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="nexamux-ray-", dir=None if short else "/tmp"))
     ended: SimpleQueue[object] = SimpleQueue()
 
     parent = os.dup(1)
-    with (folder / "keeper.log").open("wb") as log:  # for what Ray prints
+    with (folder / "supervisor.log").open("wb") as log:  # for what Ray prints
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
 

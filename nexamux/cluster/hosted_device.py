@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from threading import Condition
 
 from nexamux.backends.device import Device
-from nexamux.cluster.lodger import Lodger
+from nexamux.cluster.hosted_runner import HostedRunner
 from nexamux.cluster.wire import Call
 from nexamux.errors import DeviceError, DeviceFullError, ModelError
 
@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 Reply = tuple[object, str | None, str | None, tuple[str, int | None] | None]
 
 
-class Station:
+class HostedDevice:
     def __init__(self, device: Device, first_serial: int) -> None:
         self.turn = Condition()
-        self.lodgers: dict[int, Lodger] = {}
+        self.runners: dict[int, HostedRunner] = {}
         self._device = device
         self._first_serial = self._serial = first_serial
         self._spilled: dict[int, object] = {}
@@ -27,16 +27,16 @@ class Station:
 
     @property
     def stuck_seconds(self) -> float:
-        began, waits = self._call_began, any(lodger.waiting for lodger in list(self.lodgers.values()))
+        began, waits = self._call_began, any(runner.waiting for runner in list(self.runners.values()))
         if waits and began is not None:
             began = self._call_began = time.monotonic()
         return 0.0 if began is None else time.monotonic() - began
 
-    def lodger(self, number: int) -> Lodger:
+    def runner(self, number: int) -> HostedRunner:
         """Its weights may come before its first call, or after."""
-        if number not in self.lodgers:
-            self.lodgers.setdefault(number, Lodger(self._device, self.turn, self._spilled))
-        return self.lodgers[number]
+        if number not in self.runners:
+            self.runners.setdefault(number, HostedRunner(self._device, self.turn, self._spilled))
+        return self.runners[number]
 
     def carry_out(self, serial: int, calls: Sequence[Call]) -> Reply:
         if serial != self._serial:  # as every message is after one that lost the device
@@ -66,18 +66,18 @@ class Station:
             if not number:
                 getattr(self, name)(*arguments)
                 continue
-            lodger = self.lodger(number)
+            runner = self.runner(number)
             try:
-                result = getattr(lodger, name)(*arguments)
+                result = getattr(runner, name)(*arguments)
             except DeviceError:
                 raise
             except Exception as error:
                 if not isinstance(error, ModelError):
                     log.exception("%s failed.", name)
-                lodger.fail(
+                runner.fail(
                     error if isinstance(error, ModelError) else ModelError(f"a step failed: {error!r}.")
                 )
-                last_failure = any_failure = str(lodger.error)
+                last_failure = any_failure = str(runner.error)
         return result, last_failure, any_failure, None
 
     def resize_scratch(self, scratch_bytes: int) -> None:
@@ -90,5 +90,5 @@ class Station:
         self._spilled.pop(number, None)
 
     def close_runner(self, number: int) -> None:
-        if lodger := self.lodgers.pop(number, None):
-            lodger.close()
+        if runner := self.runners.pop(number, None):
+            runner.close()

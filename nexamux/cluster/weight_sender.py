@@ -10,9 +10,9 @@ from typing import Any
 
 from nexamux.backends.program import Program
 from nexamux.cluster.actor import Reference
-from nexamux.cluster.contents import digest_of, identity_of
-from nexamux.cluster.larder import Key, Wanted
+from nexamux.cluster.digests import digest_of, identity_of
 from nexamux.cluster.link import Link
+from nexamux.cluster.weight_receiver import Key, Wanted
 from nexamux.errors import DeviceError, ModelError
 from nexamux.sizes import format_bytes
 from nexamux.weights.file import ModelFile
@@ -25,7 +25,7 @@ _PIECE_BYTES = 1 << 20
 _PIECES_IN_FLIGHT = 2
 
 
-class Supply:
+class WeightSender:
     def __init__(self, link: Link, key: Key, program: Program, file: ModelFile) -> None:
         self._link, self._key, self._program, self._file = link, key, program, file
 
@@ -36,6 +36,11 @@ class Supply:
                 self._send(is_unwanted)
             except ModelError as error:
                 self._ask("abandon", self._key, str(error))
+            except DeviceError:
+                raise
+            except Exception as error:  # or a step there would wait for ever
+                log.exception("Sending weights failed.")
+                self._ask("abandon", self._key, f"its weights could not be sent: {error!r}.")
 
     def _send(self, is_unwanted: Callable[[], bool]) -> None:
         file, status = self._file, self._link.status

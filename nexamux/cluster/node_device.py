@@ -21,7 +21,7 @@ from nexamux.backends.program import Program, Store
 from nexamux.backends.remote import Outcome
 from nexamux.cluster.actor import Reference, unpickled
 from nexamux.cluster.link import Link
-from nexamux.cluster.supply import Supply
+from nexamux.cluster.weight_sender import WeightSender
 from nexamux.cluster.wire import Call, DeviceFacts, unpack_rows
 from nexamux.errors import DeviceError, ModelError
 from nexamux.weights.file import ModelFile
@@ -120,6 +120,9 @@ class NodeDevice:
                 result = self._result(reference, unpack)
             except (DeviceError, ModelError) as error:
                 future.set_exception(error.with_traceback(None))
+            except Exception as error:  # or this future and all later ones would never be done
+                self.link.cut(f"sent what can't be read: {error!r}.")
+                future.set_exception(DeviceError(self.link.reason))
             else:
                 future.set_result(result)
 
@@ -132,7 +135,7 @@ class NodeDevice:
             self.link.cut(f"lost {self._facts.name}: {cause}")
             raise DeviceError(self.link.reason)
         if failure := last_failure if unpack else any_failure:
-            raise ModelError(f"On node {self.node}, {failure[0].lower()}{failure[1:]}")
+            raise ModelError(f"On node {self.node}, {failure[:1].lower()}{failure[1:]}")
         return unpack and unpack(result)
 
 
@@ -164,19 +167,19 @@ class NodeRunner:
         self.number = next(device.numbers)
         self._device = device
         self._calls = device.calls
-        self._supply = Supply(device.link, (device.index, self.number), program, file)
-        self._supplying = Lock()
+        self._sender = WeightSender(device.link, (device.index, self.number), program, file)
+        self._starting = Lock()
         self._closed = False
         self._lacking = False
-        self._ready = self._start_supply()
+        self._ready = self._send_weights()
 
     @property
     def ready(self) -> Future[None]:
         """Done while the node has the weights. If it has given them up, asking sends them again."""
         if self._lacking:
-            with self._supplying:
+            with self._starting:
                 if self._lacking and self._ready.done() and not self._closed:
-                    self._ready = self._start_supply()
+                    self._ready = self._send_weights()
                 self._lacking = False
         return self._ready
 
@@ -211,8 +214,8 @@ class NodeRunner:
     def begin(self, step: Step) -> None:
         runs = [
             (
-                *(run.position, run.count, list(run.kv_blocks), run.generated, run.outputs),
-                *(run.candidates, list(run.window_blocks), run.state, run.next_state),
+                *(list(run.kv_blocks), list(run.window_blocks), [run.state, run.next_state]),
+                *(run.position, run.count, run.generated, run.outputs, run.candidates, run.chooser),
             )
             for run in step.runs
         ]
@@ -239,22 +242,22 @@ class NodeRunner:
         return self.submit().result().values
 
     def close(self) -> None:
-        with self._supplying:
+        with self._starting:
             self._closed = True
         # Weights that were still on their way would else find no runner, and make one.
         calls, call = self._calls, (0, "close_runner", self.number)
         self._ready.add_done_callback(lambda _: calls.append(call))
 
-    def _start_supply(self) -> Future[None]:
+    def _send_weights(self) -> Future[None]:
         ready: Future[None] = Future()
 
-        def supply() -> None:
+        def send() -> None:
             try:
-                self._supply.run(lambda: self._closed)
+                self._sender.run(lambda: self._closed)
             finally:
                 ready.set_result(None)
 
-        Thread(target=supply, name="node-weights", daemon=True).start()
+        Thread(target=send, name="node-weights", daemon=True).start()
         return ready
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from nexamux.backends.program import Program
 from nexamux.cluster.cache import Cache, Entry, NoRoomError, chunks_of, stretches
-from nexamux.cluster.contents import digest_of, identity_of
-from nexamux.cluster.lodger import Lodger
-from nexamux.cluster.station import Station
+from nexamux.cluster.digests import digest_of, identity_of
+from nexamux.cluster.hosted_device import HostedDevice
+from nexamux.cluster.hosted_runner import HostedRunner
 from nexamux.engine.discovery import discover
 from nexamux.errors import ModelError
 from nexamux.weights.file import ModelFile
@@ -31,17 +31,17 @@ class Wanted(NamedTuple):
     identity: str
 
 
-class Larder:
-    def __init__(self, stations: Sequence[Station], folders: Sequence[Path], cache: Cache) -> None:
+class WeightReceiver:
+    def __init__(self, devices: Sequence[HostedDevice], folders: Sequence[Path], cache: Cache) -> None:
         self.cache = cache
         self.cache_bytes = cache.used_bytes()
-        self._stations = stations
+        self._devices = devices
         self._folders = folders
         self._filling: dict[Key, tuple[Program, Entry]] = {}
 
     def look(self, key: Key, wanted: Wanted) -> bool:
         """Returns whether the runner has its weights, with no need of a digest."""
-        if not self._lodger(key).lacks_weights():
+        if not self._runner(key).lacks_weights():
             return True
         file = next((file for file in self._alike(wanted) if identity_of(file) == wanted.identity), None)
         if file:
@@ -78,20 +78,19 @@ class Larder:
 
     def abandon(self, key: Key, reason: str) -> None:
         if filling := self._filling.pop(key, None):
-            with self.cache.locked():  # a write may be under way
-                filling[1].close()
-        with self._stations[key[0]].turn:
-            self._lodger(key).fail(ModelError(reason))
+            filling[1].close()
+        with self._devices[key[0]].turn:
+            self._runner(key).fail(ModelError(reason))
 
-    def _lodger(self, key: Key) -> Lodger:
-        return self._stations[key[0]].lodger(key[1])
+    def _runner(self, key: Key) -> HostedRunner:
+        return self._devices[key[0]].runner(key[1])
 
     def _deliver(self, key: Key, program: Program, file: ModelFile) -> None:
-        with self._stations[key[0]].turn:
-            if (lodger := self._lodger(key)).in_step:  # which fails as it ends, since its file has changed
+        with self._devices[key[0]].turn:
+            if (runner := self._runner(key)).in_step:  # which fails as it ends, since its file has changed
                 file.close()
             else:
-                lodger.deliver(program, file)
+                runner.deliver(program, file)
 
     def _alike(self, wanted: Wanted) -> Iterator[ModelFile]:
         """The node's whole files of the right sizes, whatever their names."""
@@ -112,20 +111,20 @@ class Larder:
     def _release(self, deadline: float) -> bool:
         """Takes its entry from the model that has been idle longest, if that is long enough by `deadline`."""
         holders = [
-            (lodger, station)
-            for station in self._stations
-            for lodger in list(station.lodgers.values())
-            if isinstance(lodger.file, Entry)
+            (runner, device)
+            for device in self._devices
+            for runner in list(device.runners.values())
+            if isinstance(runner.file, Entry)
         ]
         if not holders:
             return False
-        lodger, station = min(holders, key=lambda holder: holder[0].last_used)
-        if (idle_from := lodger.last_used + _IDLE_SECONDS) > deadline:
+        runner, device = min(holders, key=lambda holder: holder[0].last_used)
+        if (idle_from := runner.last_used + _IDLE_SECONDS) > deadline:
             return False
         time.sleep(max(0.0, idle_from - time.monotonic()))
-        with station.turn:
-            if lodger.in_step:
-                lodger.last_used = time.monotonic()
-            elif lodger.last_used + _IDLE_SECONDS <= time.monotonic():
-                lodger.give_up_file()
+        with device.turn:
+            if runner.in_step:
+                runner.last_used = time.monotonic()
+            elif runner.last_used + _IDLE_SECONDS <= time.monotonic():
+                runner.give_up_file()
         return True
