@@ -225,9 +225,11 @@ class NodeRunner:
     def run(self, first_unit: int, stop_unit: int) -> None:
         self._calls.append((self.number, "run", first_unit, stop_unit))
 
+    def submit_route(self, layer: int) -> Future[NDArray[np.int32]]:
+        return self._device.send(np.asarray, (self.number, "route", layer))
+
     def route(self, layer: int) -> NDArray[np.int32]:
-        """The one call that waits, and so the one that raises."""
-        return cast(NDArray[np.int32], self._device.send(np.asarray, (self.number, "route", layer)).result())
+        return self.submit_route(layer).result()
 
     def run_experts(self, layer: int, experts: Sequence[int]) -> None:
         self._calls.append((self.number, "run_experts", layer, list(experts)))
