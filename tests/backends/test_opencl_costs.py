@@ -84,6 +84,13 @@ def test_a_larger_budget_never_holds_less(program):
     assert contexts == sorted(contexts)
 
 
+@pytest.mark.parametrize(("gib", "tokens", "outputs"), [(4, 290, 28), (8, 490, 46), (16, 512, 64)])
+def test_page_tables_leave_an_8b_model_wide_steps(gib, tokens, outputs):
+    shape = Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669)
+    costs = Plan(program_without_file(shape, TensorType.Q2_0), gib << 30).costs
+    assert costs.step_tokens >= tokens and costs.step_outputs >= outputs
+
+
 def test_a_model_that_cannot_run_costs_more_than_the_budget():
     assert Plan(SMOL, MIB).costs.scratch_bytes > MIB  # no room for a row of logits
     assert Plan(WIDE_ROWS, 32 * MIB).costs.scratch_bytes > 32 * MIB  # no room to upload a row of weights

@@ -17,6 +17,8 @@ _LARGEST_PAGE_BYTES = 64 << 10  # an expert of a few MiB takes whole pages
 _LARGEST_SLOT_BYTES = 16 * MIB
 _AHEAD_FROM_BYTES = 256 * MIB
 _MOST_AHEAD_BYTES = 160 * MIB
+_TABLES_FROM_BYTES = 2048 * MIB  # where pages stop growing, and so their tables start to
+_MOST_TABLES_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class Budget:
     slot_bytes: int  # of each staging buffer and each landing buffer
     ahead_bytes: int  # for more of those buffers, so that a whole layer can land while another runs
     scratch_bytes: int
+    tables_bytes: int  # of scratch, set aside for the page tables of more runs
 
     @classmethod
     def divide(cls, budget_bytes: int) -> Self:
@@ -36,8 +39,9 @@ class Budget:
         slack = min(max(grains, _SMALLEST_PAGE_BYTES), _LARGEST_PAGE_BYTES)
         slot = min(reserved // (8 * UPLOAD_SLOTS), _LARGEST_SLOT_BYTES)
         ahead = min(max(total - _AHEAD_FROM_BYTES, 0) // 40, _MOST_AHEAD_BYTES)
-        scratch = reserved - 2 * UPLOAD_SLOTS * slot
-        return cls(budget_bytes, total - reserved - ahead, slack, slot, ahead, scratch)
+        tables = min(max(total - _TABLES_FROM_BYTES, 0) // 256, _MOST_TABLES_BYTES)
+        scratch = reserved - 2 * UPLOAD_SLOTS * slot + tables
+        return cls(budget_bytes, total - reserved - ahead - tables, slack, slot, ahead, scratch, tables)
 
     @property
     def stagings(self) -> int:

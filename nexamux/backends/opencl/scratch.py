@@ -63,10 +63,11 @@ class ScratchLayout:
         self.signs, first_signs = _packed_signs(program)
         fixed = 4 * _STEP_WORDS + 4 * weight_pages + self.signs.nbytes + _ALIGNMENT * (len(row_bytes) + 6)
         room = budget.scratch_bytes - fixed
+        most_tokens, tables = max(MOST_TOKENS, program.encoder_context), budget.tables_bytes
+        share = max((room - tables - per_token) // 3 + tables, room - most_tokens * per_token)
         # An encoder can't cut a sequence into steps, so its tokens come first.
-        output_room = min((room - per_token) // 3, room - program.encoder_context * per_token)
+        output_room = min(share, room - max(program.encoder_context, 1) * per_token)
         outputs = min(max(output_room // max(per_output, 1), 1), MOST_OUTPUTS)
-        most_tokens = max(MOST_TOKENS, program.encoder_context)
         self.step_tokens = tokens = min(max((room - outputs * per_output) // per_token, 0), most_tokens)
         self.step_outputs = min(outputs, tokens)
 
