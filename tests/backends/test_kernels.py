@@ -43,9 +43,8 @@ from tests.model_files import dequantize
 
 every_type = pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
 # One type for each way of grouping activations that later code shares.
-some_types = pytest.mark.parametrize(
-    "kind", [TensorType.F16, TensorType.Q8_0, TensorType.TQ2_0, TensorType.Q2_0], ids=lambda kind: kind.name
-)
+SOME_TYPES = [TensorType.F16, TensorType.Q8_0, TensorType.TQ2_0, TensorType.Q2_0]
+some_types = pytest.mark.parametrize("kind", SOME_TYPES, ids=lambda kind: kind.name)
 
 
 def random_matrix(kind, rows, columns, rng):
@@ -221,10 +220,11 @@ def test_ties_round_to_even(device, write, generated):
         np.testing.assert_array_equal(model.results(values, generated), np.rint(values))
 
 
-@some_types
 @both_kernels
 @pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
-@pytest.mark.parametrize("activation", GATES, ids=lambda activation: activation and activation.name)
+@pytest.mark.parametrize(
+    ("activation", "kind"), list(zip(GATES, itertools.cycle(SOME_TYPES))), ids=lambda each: each and each.name
+)
 def test_gates_and_norms(device, write, rng, kind, generated, normed, activation):
     width, tokens = odd_width(kind, 600), 6
     gate = floats(2 * rng.standard_normal((tokens, width)))

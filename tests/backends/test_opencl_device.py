@@ -39,11 +39,12 @@ def test_a_whole_model_agrees_with_the_reference(open_device, tmp_path, arch):
 def test_logits_are_the_same_at_any_budget_and_page_size(open_device, tiny):
     program, file = tiny(arch="qwen3", layers=12, head_size=48, type=TensorType.Q2_0, heads=8)
     roomy = open_device(600 * MIB)
-    expected = device_logits(roomy, file.path, TOKENS)
     smallest = smallest_budget(roomy, program, len(TOKENS))
     assert smallest < file.size / 2
-    for budget_bytes in (smallest, smallest + 300_000, 10 * MIB):
-        np.testing.assert_array_equal(device_logits(open_device(budget_bytes), file.path, TOKENS), expected)
+    # In the smallest, every token is a step that streams the whole model.
+    for budget_bytes, tokens in [(smallest, TOKENS[:5]), (smallest + 300_000, TOKENS), (10 * MIB, TOKENS)]:
+        actual = device_logits(open_device(budget_bytes), file.path, tokens)
+        np.testing.assert_array_equal(actual, device_logits(roomy, file.path, tokens))
 
 
 def test_all_that_the_costs_allow_succeeds_within_the_budget(buffers, open_device, tiny):
