@@ -1,6 +1,6 @@
-"""Checks a GPU against the CPU before it serves, since a driver that miscompiles a kernel gives no error."""
+"""Checks a GPU's kernels against the CPU before they serve: a driver that miscompiles gives no error."""
 
-import logging
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from nexamux.backends import linux
 from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.device import Device, Step
-from nexamux.backends.samples import SAMPLES, Sample
+from nexamux.backends.samples import COMMON_SAMPLES, Sample, samples_for
 from nexamux.backends.trials import Blocks, identity_of, keep_outcome, outcome_path, paged_in, random_weights
 from nexamux.errors import DeviceError, DeviceFullError
 from nexamux.sizes import MIB
@@ -20,47 +20,54 @@ from nexamux.weights.file import ModelFile
 if TYPE_CHECKING:  # pyopencl is slow to import
     from nexamux.backends.opencl.device import OpenCLDevice
 
-SMALLEST_BUDGET = 2 * MIB  # that holds each sample
+TRIAL_BUDGET = 4 * MIB  # holds each sample
 
-_GENERATED_TOKENS = 2
-
-log = logging.getLogger(__name__)
+_GENERATED_TOKENS = 3
+_CANDIDATES = 16  # all that is read of the last token's row
 
 
 def check_agreement(device: "OpenCLDevice") -> None:
-    """For a device that has no model yet. A pass is kept on disk.
+    """Now for the kernels that all models need, and for each of the others when a model first has it."""
+    _check(device, COMMON_SAMPLES)
+    device.vet = lambda program, file: _check(device, samples_for(program, file))
 
-    A fault in kernels that only some models need costs it only those models.
-    """
-    passed = outcome_path("agreement", *identity_of(device), [sample.name for sample in SAMPLES])
-    with suppress(OSError):  # the cache may lie in another user's home
-        if passed.exists():
-            return
-    faults = {}
-    with closing(CPUDevice(64 * MIB, linux.physical_cores()[:1], best_isa())) as cpu:
-        for sample in SAMPLES:
-            try:
-                _compare(device, cpu, sample)
-            except DeviceError as error:
-                if not sample.feature or isinstance(error, DeviceFullError):
-                    raise
-                faults[sample.feature] = f"{error} It will run no model that has {sample.feature}."
-    for feature, reason in faults.items():
-        log.error("%s", reason)
-        device.refuse(feature, reason)
-    if not faults:
+
+def _check(device: "OpenCLDevice", samples: Iterable[Sample]) -> None:
+    """A pass is kept on disk."""
+    for sample in samples:
+        passed = outcome_path("agreement", *identity_of(device), device.build, sample.name)
+        with suppress(OSError):  # the cache may lie in another user's home
+            if passed.exists():
+                continue
+        try:
+            with closing(device.twin(TRIAL_BUDGET)) as twin:
+                error = _difference(twin, sample)
+        except DeviceFullError as full:  # whose figures are the twin's
+            problem = "Other programs are using the device's memory: there is none to check its kernels in."
+            raise DeviceFullError(problem, device.budget_bytes) from full
+        if error is None:
+            continue
+        if not error < sample.most_error:
+            raise DeviceError(
+                f"{device.name} gives wrong results: on a test of {sample.name} it differs from the CPU by "
+                f"{error:.1%}. Try another version of its driver, and send in the output of "
+                "`nexamux gpu-report`."
+            )
         keep_outcome(passed, b"true")
 
 
-def _compare(device: Device, cpu: Device, sample: Sample) -> None:
-    with random_weights(sample.shapes, sample.negative_floats) as file:
-        expected, found = _logits(cpu, file, sample), _logits(device, file, sample)
-    error = np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-    if not error < sample.most_error:
-        raise DeviceError(
-            f"{device.name} gives wrong results: on a test of {sample.name} it differs from the CPU by "
-            f"{error:.1%}. Try another version of its driver, and send in the output of `nexamux gpu-report`."
-        )
+def _difference(device: Device, sample: Sample) -> float | None:
+    """None if the weights that it took from a model are zeros or not numbers, and so show nothing."""
+    cpu = CPUDevice(64 * MIB, linux.physical_cores()[:1], best_isa())
+    with closing(cpu), random_weights(sample.shapes, sample.negative_floats, sample.stock) as file:
+        expected, found = (_logits(each, file, sample).astype(np.float64) for each in (cpu, device))
+    sizes = np.linalg.norm(expected, axis=1)
+    if not (np.isfinite(sizes).all() and sizes.all()):
+        return None
+    # What was not read is right only if it is below every candidate.
+    unread = np.minimum(expected, np.sort(found)[:, [-_CANDIDATES]])
+    found = np.where(found == -np.inf, unread, found)
+    return float(np.max(np.linalg.norm(found - expected, axis=1) / sizes))
 
 
 def _logits(device: Device, file: ModelFile, sample: Sample) -> NDArray[np.float32]:
@@ -72,7 +79,8 @@ def _logits(device: Device, file: ModelFile, sample: Sample) -> NDArray[np.float
         while position < tokens:
             generated = position >= sample.prompt_tokens
             count = 1 if generated else min(costs.step_tokens, sample.prompt_tokens - position)
-            runner.begin(Step([blocks.run(position, count, generated)], hidden[position:][:count]))
+            run = blocks.run(position, count, generated, _CANDIDATES * (position == tokens - 1))
+            runner.begin(Step([run], hidden[position:][:count]))
             runner.run(0, len(program.units))
             rows.append(runner.finish()[0].copy())
             position += count

@@ -3,13 +3,13 @@
 None has a residual, so that no op's result can hide behind its input.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nexamux.backends.opencl.features import Feature
+from nexamux.backends.opencl.features import Feature, features_of, matrices_of
 from nexamux.backends.ops import (
     Activation,
     Attention,
@@ -19,6 +19,7 @@ from nexamux.backends.ops import (
     DeltaNet,
     Evaluate,
     Experts,
+    LayerNorm,
     Linear,
     Norm,
     Op,
@@ -31,12 +32,15 @@ from nexamux.backends.ops import (
     Stack,
 )
 from nexamux.backends.program import Program, Unit
+from nexamux.backends.trials import Stock
+from nexamux.weights.file import ModelFile
 from nexamux.weights.tensor import Tensor
 
 Tensors = Mapping[str, Tensor]
 
 _WIDTH, _HEAD = 256, 64
 _WIDE = 5 * _WIDTH  # enough for a few float rows to be a narrow matrix
+_TWO_CHUNKS = 17 * _WIDTH  # of any type
 _FEW_ROWS = 16
 _EXPERTS = 4
 _EPS = 1e-6
@@ -52,7 +56,27 @@ class Sample(NamedTuple):
     negative_floats: tuple[str, ...] = ()  # as `random_weights` takes them
     prompt_tokens: int = 19
     most_error: float = _AFTER_MATRICES  # of a row's size
-    feature: Feature | None = None  # None if all models need its kernels
+    stock: Stock | None = None
+
+
+def samples_for(program: Program, file: ModelFile) -> Iterator[Sample]:
+    """One for each set of kernels that is built for it, beyond those of COMMON_SAMPLES."""
+    yield from (_OF_FEATURE[feature] for feature in features_of(program))
+    if program.kv_type != "f16":
+        yield _WINDOW._replace(
+            name=f"{program.kv_type} KV",
+            program=lambda t: replace(_window(t), kv_type=program.kv_type),
+            most_error=_AFTER_MATRICES,
+        )
+    for sample, matrices in zip((_WEIGHTS, _MIXTURE), matrices_of(program), strict=True):
+        for kind, matrix in matrices.items():
+            yield sample._replace(name=f"{kind.name} {sample.name}", stock=Stock.of(file, matrix))
+
+
+def _weights(t: Tensors) -> Program:
+    hidden, out = Buffer("hidden", _TWO_CHUNKS), Buffer("out", t["matrix"].rows)
+    source = Source(hidden, norm=Norm(t["norm"], _EPS))
+    return _program(hidden, Linear(source, (Projection(t["matrix"], out, scale=t["scale"]),)), result=out)
 
 
 def _layer(t: Tensors) -> Program:
@@ -82,6 +106,7 @@ def _window(t: Tensors) -> Program:
     return _program(
         hidden,
         *copies,
+        LayerNorm(k, norm, norm.weight),
         Attention(q, k, k, out, cache, _rope(), norm, norm, _EPS, 0.1, True, growth=0.2, growth_period=9),
         Evaluate(
             Source(out, hidden.columns(0, out.width), Activation.GELU_TANH, Norm(t["norm"], _EPS)), out, cap=2
@@ -153,40 +178,42 @@ def _rotation(block: int, width: int) -> Rotation:
     return Rotation(block, np.random.default_rng(0).choice(np.array([-1, 1], np.float32), width))
 
 
-SAMPLES = (
-    Sample(
-        "a layer",
-        _layer,
-        {
-            **dict.fromkeys(["q", "attended", "gate", "up", "down", "output"], (_WIDTH, _WIDTH)),
-            **dict.fromkeys(["k", "v"], (_HEAD, _WIDTH)),
-            **dict.fromkeys(["first norm", "second norm", "last norm"], (_WIDTH,)),
-        },
-        prompt_tokens=_TWO_TILES,
-    ),
-    Sample(
-        "a window", _window, {"head norm": (_HEAD,), "norm": (2 * _HEAD,)}, (), _TWO_TILES, _WITHOUT_MATRICES
-    ),
-    Sample(
+_LAYER = Sample(
+    "a layer",
+    _layer,
+    {
+        **dict.fromkeys(["q", "attended", "gate", "up", "down", "output"], (_WIDTH, _WIDTH)),
+        **dict.fromkeys(["k", "v"], (_HEAD, _WIDTH)),
+        **dict.fromkeys(["first norm", "second norm", "last norm"], (_WIDTH,)),
+    },
+    prompt_tokens=_TWO_TILES,
+)
+_WINDOW = Sample(
+    "a window", _window, {"head norm": (_HEAD,), "norm": (2 * _HEAD,)}, (), _TWO_TILES, _WITHOUT_MATRICES
+)
+COMMON_SAMPLES = (_LAYER, _WINDOW)
+
+_WEIGHTS = Sample(
+    "weights", _weights, {"norm": (_TWO_CHUNKS,), "scale": (1,), "matrix": (3 * _FEW_ROWS, _TWO_CHUNKS)}
+)
+_MIXTURE = Sample(
+    "experts",
+    _experts,
+    {"norm": (_WIDTH,), "scales": (_EXPERTS,)}
+    | dict.fromkeys(["gate", "up", "down"], (_EXPERTS * _WIDTH, _WIDTH)),
+)
+_OF_FEATURE = {
+    Feature.ROTATIONS: Sample(
         "a rotation",
         _rotations,
         {"norm": (_WIDE,), "packed": (_FEW_ROWS, _WIDE), "narrow": (_FEW_ROWS, _WIDE)},
         negative_floats=("narrow",),
-        feature=Feature.ROTATIONS,
     ),
-    Sample(
+    Feature.RECURRENCE: Sample(
         "a delta net",
         _recurrence,
         {"filter": (2 * _WIDTH, 4), "rates": (4,), "bias": (4,), "norm": (_HEAD,)},
         negative_floats=("filter", "rates"),
         most_error=_WITHOUT_MATRICES,
-        feature=Feature.RECURRENCE,
     ),
-    Sample(
-        "experts",
-        _experts,
-        {"norm": (_WIDTH,), "scales": (_EXPERTS,)}
-        | dict.fromkeys(["gate", "up", "down"], (_EXPERTS * _WIDTH, _WIDTH)),
-        feature=Feature.EXPERTS,
-    ),
-)
+}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from nexamux.backends import linux
-from nexamux.backends.agreement import SMALLEST_BUDGET, check_agreement
+from nexamux.backends.agreement import check_agreement
 from nexamux.backends.choice import Choice, parse_devices, parse_split
 from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.cpu.kernels import best_isa
@@ -186,7 +186,7 @@ def _open_opencl(found: "Found", budget: Budget, ram_share: Share) -> Device:
         size = resolve_budget(budget or ram_share, min(found.free_bytes, linux.available_memory()))
     with ExitStack() as cleanup:
         device = cleanup.enter_context(closing(OpenCLDevice(found, size)))
-        if is_gpu(found.handle) and size >= SMALLEST_BUDGET:
+        if is_gpu(found.handle):
             check_agreement(device)
         cleanup.pop_all()
     return device

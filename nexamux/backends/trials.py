@@ -6,18 +6,40 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import platformdirs
+from numpy.typing import NDArray
 
 from nexamux import __version__
 from nexamux.backends.device import Costs, Device, Run, Runner
 from nexamux.backends.program import KV_BLOCK_TOKENS, Program, Store
 from nexamux.errors import DeviceError
 from nexamux.weights.file import ModelFile
-from nexamux.weights.tensor import TensorType
+from nexamux.weights.header import stored_bytes
+from nexamux.weights.tensor import Tensor, TensorType
 
 MATRIX_TYPE = TensorType.Q2_0
+
+_STOCK_BLOCKS = 1024
+
+
+class Stock(NamedTuple):
+    """Blocks of a model's matrix, to make others of: NexaMux reads more types than it can pack."""
+
+    type: TensorType
+    blocks: NDArray[np.uint8]
+
+    @classmethod
+    def of(cls, file: ModelFile, matrix: Tensor) -> Self:
+        size = matrix.type.block_bytes
+        data = file.read(matrix.offset, min(matrix.nbytes, _STOCK_BLOCKS * size))
+        return cls(matrix.type, np.frombuffer(data, np.uint8).reshape(-1, size))
+
+    def matrix(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.uint8]:
+        nbytes = stored_bytes(self.type, shape)
+        return rng.choice(self.blocks, nbytes // self.type.block_bytes + 1).ravel()[:nbytes]
 
 
 def identity_of(device: Device) -> tuple[str, ...]:
@@ -38,7 +60,7 @@ def keep_outcome(path: Path, outcome: bytes) -> None:
 
 @contextmanager
 def random_weights(
-    shapes: Mapping[str, tuple[int, ...]], negative_floats: Collection[str] = ()
+    shapes: Mapping[str, tuple[int, ...]], negative_floats: Collection[str] = (), stock: Stock | None = None
 ) -> Iterator[ModelFile]:
     """Matrices are quantized and vectors near 1, but for those named, which are floats from -1 to 0."""
     # The writer is slow to import, and a daemon whose answers are on disk has no need of it.
@@ -52,6 +74,8 @@ def random_weights(
             return PendingTensor.of_floats(name, -rng.random(shape))
         if len(shape) == 1:
             return PendingTensor.of_floats(name, rng.uniform(0.5, 1.5, shape))
+        if stock:
+            return PendingTensor(name, stock.type, shape, partial(stock.matrix, shape, rng))
         return PendingTensor(
             name, MATRIX_TYPE, shape, partial(quick_matrix, MATRIX_TYPE, shape[0], shape[1], rng)
         )

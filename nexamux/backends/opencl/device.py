@@ -1,5 +1,6 @@
 """An OpenCL device that runs the whole forward pass inside a budget."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import cast
@@ -14,7 +15,6 @@ from nexamux.backends.opencl.discovery import Found
 from nexamux.backends.opencl.driver import Driver, Pinned, abandon
 from nexamux.backends.opencl.expert_runner import ExpertRunner
 from nexamux.backends.opencl.failures import device_errors
-from nexamux.backends.opencl.features import Feature, features_of
 from nexamux.backends.opencl.kernels import Kernels
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.opencl.shared import Shared
@@ -31,14 +31,16 @@ _MOST_READERS = 8
 class OpenCLDevice:
     backend = "opencl"
 
-    def __init__(self, found: Found, budget_bytes: int, profiling: bool = False) -> None:
+    def __init__(
+        self, found: Found, budget_bytes: int, profiling: bool = False, kernels: Kernels | None = None
+    ) -> None:
         self.name = found.name
         self.found = found
         self.driver_version = found.handle.driver_version
         self.budget_bytes, self.notice = _fit(found, budget_bytes)
         self._budget = Budget.divide(self.budget_bytes)
-        self._faults: dict[Feature, str] = {}
-        self._kernels: Kernels | None = None
+        self.vet: Callable[[Program, ModelFile], None] | None = None  # may refuse a model as it is opened
+        self._kernels = kernels
         self._shared: Shared | None = None
         self._shared_memory = ExitStack()
         # A new thread would otherwise inherit the engine's one core.
@@ -49,8 +51,11 @@ class OpenCLDevice:
             properties = cast(
                 cl.command_queue_properties, cl.command_queue_properties.PROFILING_ENABLE * profiling
             )
-            self._driver = Driver(cl.CommandQueue(cl.Context([found.handle]), properties=properties))
+            context = kernels.context if kernels else cl.Context([found.handle])
+            self._driver = Driver(cl.CommandQueue(context, properties=properties))
             self._arena = Arena(self._driver, self._budget)
+            if kernels:
+                return
             # An integrated GPU's memory is the host's, where a pinned tier would be a second copy.
             if found.kind != "integrated" and self._driver.find_free_pinning():
                 self._stager = ThreadPoolExecutor(1, "stager", linux.pin_thread, cpus)
@@ -67,17 +72,16 @@ class OpenCLDevice:
     def resize_scratch(self, scratch_bytes: int) -> None:
         """Nothing to do: scratch is one share of the budget, the same for every model."""
 
-    def refuse(self, feature: Feature, reason: str) -> None:
-        """From now on, no model that has it can be opened."""
-        self._faults[feature] = reason
-        self.notice = " ".join(filter(None, (self.notice, reason)))
+    def twin(self, budget_bytes: int) -> "OpenCLDevice":
+        """The very same kernels with memory of their own, to be tried while this one's is all in use."""
+        return OpenCLDevice(self.found, budget_bytes, kernels=self._kernels)
 
     def open(self, program: Program, file: ModelFile) -> Runner:
-        if refused := features_of(program) & self._faults.keys():
-            raise DeviceError(self._faults[min(refused)])
         plan = Plan(program, self.budget_bytes)
         if not plan.runnable:
             raise DeviceError(f"A budget of {format_bytes(self.budget_bytes)} is too small for this model.")
+        if self.vet:
+            self.vet(program, file)
         with device_errors("set up a model"):
             shared = self._share()
             runner = ExpertRunner(shared, plan, file)
@@ -87,6 +91,11 @@ class OpenCLDevice:
     @property
     def kernels(self) -> Kernels:
         return self._share().kernels
+
+    @property
+    def build(self) -> object:
+        """What this start chose for its kernels. With another choice, the driver compiles other code."""
+        return self._kernels and (self._kernels.sizes, self._kernels.dot_path)
 
     @property
     def pinning(self) -> str:

@@ -12,10 +12,10 @@ import numpy as np
 import pyopencl as cl
 
 from nexamux.backends.activations import SPAN
-from nexamux.backends.opencl.features import Feature, features_of
+from nexamux.backends.opencl.features import Feature, features_of, matrices_of
 from nexamux.backends.opencl.geometry import CONSTANTS, LANES, chunk_columns
 from nexamux.backends.opencl.tiles import TILE_ROWS, blocks_of
-from nexamux.backends.ops import Activation, Attention, Experts, Linear
+from nexamux.backends.ops import Activation, Attention
 from nexamux.backends.program import KV_BLOCK_TOKENS, KV_GROUP_VALUES, KVType, Program
 from nexamux.errors import DeviceError
 from nexamux.sizes import format_bytes
@@ -116,7 +116,7 @@ class Kernels:
     """Each call gives a new kernel object, so that a call site can keep its arguments bound."""
 
     def __init__(self, queue: cl.CommandQueue, scratch: cl.Buffer) -> None:
-        self._queue = queue
+        self._queue, self.context = queue, queue.context
         device = queue.device
         most_items = min(device.max_work_group_size, device.max_work_item_sizes[0], _LARGEST_GROUP_SIZE)
         if most_items < TILE_ROWS:
@@ -146,10 +146,11 @@ class Kernels:
     def build_for(self, program: Program) -> None:
         """Ahead of its first step, so that a failure shows when a model is opened."""
         sizes, ops = self.sizes, program.ops
-        for kind in {p.matrix.type for op in ops if isinstance(op, Linear) for p in op.projections}:
+        linear_types, expert_types = matrices_of(program)
+        for kind in linear_types:
             for size in (sizes.decode, sizes.prefill):
                 self._program(linear_recipe(kind, self.dot_path), size)
-        for kind in {m.type for op in ops if isinstance(op, Experts) for m in op.matrices(0)}:
+        for kind in expert_types:
             self._program(ROUTING, self.group_size)
             for size in (sizes.decode, sizes.prefill):
                 self._program(experts_recipe(kind, self.dot_path), size)
@@ -191,7 +192,7 @@ class Kernels:
     def _build(self, recipe: Recipe, size: int) -> cl.Program:
         # The integer dot product is an OpenCL C 3.0 feature, and compilers default to 1.2.
         options = self._options + (["-cl-std=CL3.0"] if ("DOT_KHRONOS", 1) in recipe.definitions else [])
-        program = cl.Program(self._queue.context, source_of(recipe, size))
+        program = cl.Program(self.context, source_of(recipe, size))
         program.build(options)
         return program
 
