@@ -60,6 +60,12 @@ def test_weights_that_show_nothing_neither_pass_nor_fail_a_gpu(open_device, tiny
     assert not list(tmp_path.glob("nexamux/agreement/*"))
 
 
+def test_a_check_fits_in_what_a_full_arena_leaves(open_device, monkeypatch):
+    device = open_device(8 * MIB)
+    monkeypatch.setattr("nexamux.backends.opencl.driver.free_memory", lambda _: 64 * MIB)
+    agreement.check_agreement(device)
+
+
 def test_a_full_card_runs_nothing_unchecked(open_device, buffers):
     device = open_device(8 * MIB)
     buffers.limit = buffers.alive

@@ -52,7 +52,8 @@ class OpenCLDevice:
                 cl.command_queue_properties, cl.command_queue_properties.PROFILING_ENABLE * profiling
             )
             context = kernels.context if kernels else cl.Context([found.handle])
-            self._driver = Driver(cl.CommandQueue(context, properties=properties))
+            # A twin may borrow the memory that a full arena leaves to others.
+            self._driver = Driver(cl.CommandQueue(context, properties=properties), spares_memory=not kernels)
             self._arena = Arena(self._driver, self._budget)
             if kernels:
                 return

@@ -91,8 +91,9 @@ class Pinned:
 
 
 class Driver:
-    def __init__(self, queue: cl.CommandQueue) -> None:
+    def __init__(self, queue: cl.CommandQueue, spares_memory: bool = True) -> None:
         self.queue = queue
+        self._spares_memory = spares_memory
         self.copy_queue = cl.CommandQueue(queue.context)
         self.hung = False
         self._memory_queue = cl.CommandQueue(queue.context)  # so that new memory never waits for compute
@@ -105,7 +106,8 @@ class Driver:
     def room(self, wanted_bytes: int) -> int:
         """How much of this is worth asking for. Some drivers never refuse, and swap instead."""
         free = free_memory(self.queue.device)
-        return wanted_bytes if free is None else min(wanted_bytes, max(free - _SPARED_BYTES, 0))
+        spared = _SPARED_BYTES * self._spares_memory
+        return wanted_bytes if free is None else min(wanted_bytes, max(free - spared, 0))
 
     def buffer(self, nbytes: int) -> cl.Buffer | None:
         """None if there is no room."""
