@@ -4,7 +4,7 @@ import pytest
 
 from nexamux.backends.opencl.kernels import Kernels, is_gpu
 
-OPTIMIZED_TYPES = {"TYPE_TQ2_0", "TYPE_Q2_0", "TYPE_Q8_0", "TYPE_F16", "TYPE_F32"}
+OPTIMIZED_TYPES = {"TYPE_TQ2_0", "TYPE_Q2_0", "TYPE_Q8_0", "TYPE_F32", "KV_F16"}
 UNOPTIMIZED = "-cl-opt-disable -Dalways_inline=noinline"
 
 
@@ -15,7 +15,7 @@ def quick_builds(monkeypatch):
     build = Kernels._build
 
     def quickly(kernels, recipe, size):
-        types = {name for name, _ in recipe.definitions if name.startswith("TYPE_")}
+        types = {name for name, _ in recipe.definitions if name.startswith(("TYPE_", "KV_"))}
         rare_size = size == 16 or (size > 64 and recipe.definitions)
         rare = rare_size or types - OPTIMIZED_TYPES or "experts" in recipe.files
         with monkeypatch.context() as patched:

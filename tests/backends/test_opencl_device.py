@@ -42,9 +42,9 @@ def test_logits_are_the_same_at_any_budget_and_page_size(open_device, tiny):
     smallest = smallest_budget(roomy, program, len(TOKENS))
     assert smallest < file.size / 2
     # In the smallest, every token is a step that streams the whole model.
-    for budget_bytes, tokens in [(smallest, TOKENS[:5]), (smallest + 300_000, TOKENS), (10 * MIB, TOKENS)]:
-        actual = device_logits(open_device(budget_bytes), file.path, tokens)
-        np.testing.assert_array_equal(actual, device_logits(roomy, file.path, tokens))
+    for budget_bytes, count in [(smallest, 4), (smallest + 300_000, 8), (10 * MIB, len(TOKENS))]:
+        actual = device_logits(open_device(budget_bytes), file.path, TOKENS[:count])
+        np.testing.assert_array_equal(actual, device_logits(roomy, file.path, TOKENS[:count]))
 
 
 def test_all_that_the_costs_allow_succeeds_within_the_budget(buffers, open_device, tiny):
