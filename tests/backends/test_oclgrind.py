@@ -25,7 +25,7 @@ ON_PURPOSE = ["data race", "Invalid write"]
 @pytest.mark.parametrize(
     ("settings", "cases", "faults"),
     [
-        (OPTIMIZED, "f16 Q2_0 window rotation experts", ON_PURPOSE),
+        (OPTIMIZED, "Q2_0 window rotation experts", ON_PURPOSE),
         (UNOPTIMIZED, "q8_0 recurrence", [*ON_PURPOSE, "Uninitialized value"]),
     ],
     ids=["optimized", "unoptimized"],

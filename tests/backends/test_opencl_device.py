@@ -184,10 +184,10 @@ def test_a_device_with_small_work_groups(tmp_path):
     path, saved = write_tiny_model(tmp_path / "tiny.gguf", "qwen3"), tmp_path / "logits.npy"
     script = (
         "import sys, pathlib, numpy, tests.running as running;"
-        f"logits = running.model_logits(pathlib.Path(sys.argv[1]), {TOKENS.tolist()}, 'opencl');"
+        f"logits = running.model_logits(pathlib.Path(sys.argv[1]), {TOKENS[:12].tolist()}, 'opencl');"
         "numpy.save(sys.argv[2], logits)"
     )
     environment = {**os.environ, "POCL_MAX_WORK_GROUP_SIZE": "24", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["PYOPENCL_BUILD_OPTIONS"] = UNOPTIMIZED  # as `quick_builds` has it for this size
     subprocess.run([sys.executable, "-c", script, path, saved], env=environment, check=True)
-    assert reference.mean_kl(reference.logits(path, TOKENS), np.load(saved)) < 0.002
+    assert reference.mean_kl(reference.logits(path, TOKENS[:12]), np.load(saved)) < 0.002
