@@ -27,5 +27,8 @@ class RemoteDevice(Protocol):
 class RemoteRunner(Protocol):
     ready: Future[None]  # once the machine has the weights, or has failed to; until then a step holds it up
 
+    def submit_route(self, layer: int) -> Future[NDArray[np.int32]]:
+        """In place of `route`: sends the calls made so far. The step may be given up here."""
+
     def submit(self) -> Future[Outcome]:
         """In place of `finish`: sends the calls made so far. Further steps may follow before it is done."""

@@ -66,7 +66,7 @@ class Dispatcher(Generic[S]):
                 if plan := self._take(model):
                     return plan
         for pager, turns in self._turns.items():
-            if self._flights.starting_on(pager):
+            if self._is_taken(pager):
                 continue
             crowded = self._is_crowded(pager)
             for model in turns.order(not crowded):
@@ -93,7 +93,11 @@ class Dispatcher(Generic[S]):
 
     def _is_behind(self, model: Spread) -> bool:
         full = len(self._flights.by_model.get(model, ())) >= len(model.parts)
-        return full or self._flights.starting_on(model.parts[0].pager)
+        return full or self._is_taken(model.parts[0].pager) or self._flights.is_routing(model)
+
+    def _is_taken(self, pager: Pager) -> bool:
+        """A node with one model is sent its next step early, and so is not idle for a hop after each."""
+        return self._flights.starting_on(pager) > (pager.remote and len(self._turns[pager].models) == 1)
 
     def _is_crowded(self, pager: Pager) -> bool:
         models = self._turns[pager].models

@@ -1,5 +1,6 @@
 """The engine as other threads see it. What they ask for is mailed to the one thread that owns the devices."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -29,8 +30,12 @@ from nexamux.memory.memory import Memory
 from nexamux.sizes import Share
 from nexamux.status import Status
 
+log = logging.getLogger(__name__)
+
 MOST_SEQUENCES = 512
 _STOPPING = "The daemon is shutting down."
+_FAILED = "The engine failed; see the daemon's log."
+_SECONDS_AFTER_FAILURE = 1.0
 
 
 class Engine:
@@ -51,7 +56,7 @@ class Engine:
         self._worker = Worker(self._memory, self.wake)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._posting = Lock()
-        self._stopping = False
+        self._stopping = self._dead = False
         self._active_since: float | None = None  # None while it sleeps
         self._thread = Thread(target=self._serve, name="engine", daemon=True)
         open_model = partial(Model, memory=self._memory, context=context, kv_type=kv_type)
@@ -86,7 +91,11 @@ class Engine:
             raise BusyError(f"{MOST_SEQUENCES} requests are already running or queued; try again shortly.")
         generation.timed_until = time.monotonic()
         self._worker.generations.add(generation)
-        self._post(partial(self._worker.arrive, generation, generation.timed_until))
+        try:
+            self._post(partial(self._worker.arrive, generation, generation.timed_until))
+        except DeviceError:
+            self._worker.generations.discard(generation)
+            raise
 
     def complete(self, model: Model, request: Request) -> Iterator[Event]:
         """`submit` for callers that can block. A failure is raised."""
@@ -152,7 +161,7 @@ class Engine:
     @property
     def stuck_seconds(self) -> float:
         """How long the thread has worked with no progress: 0 when idle, and infinite if it has died."""
-        if self._thread.ident and not self._thread.is_alive() and not self._stopping:
+        if self._dead:
             return inf
         since, paged_in = self._active_since, self._memory.history.last_paged_in
         return 0.0 if since is None else max(0.0, time.monotonic() - max(since, paged_in))
@@ -163,8 +172,8 @@ class Engine:
 
     def _post(self, action: Callable[[], object]) -> None:
         with self._posting:
-            if self._stopping:
-                raise DeviceError(_STOPPING)
+            if self._stopping or self._dead:
+                raise DeviceError(_STOPPING if self._stopping else _FAILED)
             self._inbox.put(action)
 
     def _call(self, action: Callable[[], object]) -> None:
@@ -182,13 +191,32 @@ class Engine:
         done.result()
 
     def _serve(self) -> None:
+        try:
+            self._work_until_stopped()
+        except Exception:
+            log.exception("The engine can't go on.")
+            with self._posting:
+                self._dead = True
+            while not self._inbox.empty():  # someone may be waiting for each
+                with suppress(Exception):
+                    self._inbox.get()()
+            self._worker.fail_all(DeviceError(_FAILED))
+
+    def _work_until_stopped(self) -> None:
         for pager in self._memory.pagers:
             pager.trim()  # it may never be used, and so never be unloaded
+        failed = False
         while not (self._stopping and self._inbox.empty()):
             self._active_since = time.monotonic()
-            idle_seconds = self._worker.sweep()
-            if not (self._inbox.empty() and self._worker.advance()):
-                self._take_mail(idle_seconds)
+            try:
+                idle_seconds = _SECONDS_AFTER_FAILURE if failed else self._worker.sweep()
+                if failed or not (self._inbox.empty() and self._worker.advance()):
+                    self._take_mail(idle_seconds)
+                failed = False
+            except Exception:
+                log.exception("The engine failed, so it ends all requests and starts afresh.")
+                self._worker.stop(DeviceError(_FAILED), "the engine failed")
+                failed = True
         self._worker.stop(DeviceError(_STOPPING))
 
     def _take_mail(self, most_seconds: float) -> None:

@@ -2,7 +2,8 @@
 
 A step is a small state machine. A range on this machine is run there and then. One on another is sent, and
 the step goes on when its future is done. A device answers in the order in which it was asked, so a model's
-steps land in the order in which they began.
+steps land in the order in which they began. A range that lacks experts takes a leg for each layer that does,
+and keeps its node meanwhile: whatever else needs that node's pager first waits for the rest.
 
 Where a machine has several GPUs, a range is left running on one while another is given work. It is waited
 for when its device is next needed, or when there is nothing else to do.
@@ -13,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, cast
+from typing import Any, Generic, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -43,6 +44,8 @@ class Flight(Generic[S]):
     runs: Sequence[Sequence[Run]] = ()  # for each range
     values: Floats | None = None  # the hidden state from range to range, and at last the logits
     at: int = 0  # the range that has it
+    stages: Iterator[Future[Any]] | None = None  # the rest of that range, while its node chooses experts
+    range_seconds: float = 0.0  # of that range's legs so far
     paging_seconds: float = 0.0
     busy_seconds: float = 0.0  # of the device that it kept longest, paging aside
     abandoned: bool = False
@@ -62,7 +65,7 @@ class Leg(Generic[S]):
 
     flight: Flight[S]
     pager: Pager
-    future: Future[Outcome]
+    future: Future[Any]  # an `Outcome`, unless the flight has `stages` left
     sent: float
     seconds: float = 0.0  # that it had the device, once it is done
 
@@ -79,9 +82,13 @@ class Flights(Generic[S]):
         self._watched: WeakSet[Future[None]] = WeakSet()
         self.by_model: dict[Spread, list[Flight[S]]] = {}  # oldest first, and never empty
 
-    def starting_on(self, pager: Pager) -> bool:
-        """Whether it has a step's first range to do. Those passing through don't keep a new one out."""
-        return any(leg.flight.at == 0 for leg in self._legs.get(pager, ()))
+    def starting_on(self, pager: Pager) -> int:
+        """How many steps' first ranges it has to do. Those passing through don't keep a new one out."""
+        return sum(leg.flight.at == 0 for leg in self._legs.get(pager, ()))
+
+    def is_routing(self, model: Spread) -> bool:
+        """Whether one of its nodes is kept by a step that is paging experts in."""
+        return any(part.pager.remote and part.pager.finish_step for part in model.parts)
 
     def is_fetched(self, model: Spread) -> bool:
         """Whether its nodes have its weights. If not they begin to fetch them, and wake the engine later."""
@@ -114,16 +121,20 @@ class Flights(Generic[S]):
         """Takes a step as far as it goes without waiting. Returns whether it has landed."""
         for part in flight.model.parts[flight.at :]:
             pager = part.pager
-            if self._memory.concurrent and flight.at:
+            if self._memory.concurrent and flight.at and not flight.stages:
                 if pager.busy_kv_bytes > max(part.kv_room_beside_pins, part.kv_room_without_pins):
                     raise CrowdedOutError
                 pager.select(part, busy)
             assert flight.values is not None
             with pager:
-                runner = pager.start(Step(flight.runs[flight.at], flight.values))
+                step = Step(flight.runs[flight.at], flight.values)
                 if pager.remote:
-                    self._await(Leg(flight, pager, cast(RemoteRunner, runner).submit(), self._clock()))
+                    flight.stages = flight.stages or pager.stages(step)
+                    self._await(leg := Leg(flight, pager, _send(flight), self._clock()))
+                    if flight.stages:
+                        pager.finish_step = partial(self._finish_routing, leg)
                     return False
+                runner = pager.start(step)
                 if self._memory.concurrent and pager.device.backend != "cpu":
                     self._await(leg := Leg(flight, pager, Future(), self._clock()))
                     pager.finish_step = self._running[pager] = partial(self._finish_leg, leg, runner)
@@ -161,17 +172,28 @@ class Flights(Generic[S]):
         """Raises what the device met with."""
         if isinstance(error := leg.future.exception(), DeviceError):
             leg.pager.fault = error
-        values, paging_seconds = leg.future.result()
-        flight = leg.flight
-        if not flight.abandoned:
-            flight.values, flight.at = values, flight.at + 1
-            flight.paging_seconds += paging_seconds
-            flight.busy_seconds = max(flight.busy_seconds, leg.seconds - paging_seconds)
+        outcome, flight = leg.future.result(), leg.flight
+        if flight.abandoned:
+            return
+        flight.range_seconds += leg.seconds
+        if flight.stages:
+            leg.pager.finish_step = None
+            return
+        seconds, flight.range_seconds = flight.range_seconds, 0.0
+        flight.values, flight.at = outcome.values, flight.at + 1
+        # Unless this step asked for paging, what the node reports was a load's.
+        paging = min(outcome.paging_seconds, seconds) if flight.paging_seconds else 0.0
+        if paging:
+            self._memory.history.add_seconds(flight.model.name, paging)
+        flight.paging_seconds += paging
+        flight.busy_seconds = max(flight.busy_seconds, seconds - paging)
 
     def abandon(self, model: Spread) -> None:
         """Gives up all its steps. What was sent is still run, before whatever frees its blocks."""
         for flight in self.by_model.pop(model, ()):
             flight.abandoned = True
+            if flight.stages:
+                flight.stages = model.parts[flight.at].pager.finish_step = None
             for work in flight.plan.work:
                 self._memory.kv.abandon(work.sequence)
 
@@ -192,12 +214,29 @@ class Flights(Generic[S]):
         except Exception as error:
             leg.future.set_exception(error)
 
+    def _finish_routing(self, leg: Leg[S]) -> None:
+        """Waits at each layer that is left. The leg then stands for the whole range."""
+        leg.pager.finish_step = None
+        try:
+            while leg.flight.stages:
+                leg.future = _send(leg.flight)
+        except Exception as error:
+            leg.flight.stages, leg.future = None, Future()
+            leg.future.set_exception(error)
+        leg.future.add_done_callback(partial(self._answer, leg.pager))
+
     def _await(self, leg: Leg[S]) -> None:
-        pager = leg.pager
-        self._legs.setdefault(pager, deque()).append(leg)
+        self._legs.setdefault(leg.pager, deque()).append(leg)
+        leg.future.add_done_callback(partial(self._answer, leg.pager))
 
-        def answer(_: object) -> None:
-            self._answered.append(pager)
-            self._wake()
+    def _answer(self, pager: Pager, _: object) -> None:
+        self._answered.append(pager)
+        self._wake()
 
-        leg.future.add_done_callback(answer)
+
+def _send(flight: Flight[S]) -> Future[Any]:
+    """The next message of the range that has it."""
+    if flight.stages and (routed := next(flight.stages, None)):
+        return routed
+    flight.stages = None
+    return cast(RemoteRunner, flight.model.parts[flight.at].runner).submit()

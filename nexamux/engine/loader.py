@@ -28,6 +28,7 @@ class Load:
     paged_bytes: int = 0
     done: Future[None] = field(default_factory=Future)
     sent: dict[Pager, Future[None]] = field(default_factory=dict)  # that nodes are still paging in
+    sent_at: float = 0.0
 
 
 class Loader:
@@ -37,9 +38,9 @@ class Loader:
         placer: Placer[Generation],
         residency: Residency,
         flights: Flights[Generation],
-        selected: Callable[[Spread], AbstractContextManager[None]],
+        selected: Callable[[Spread, Pager | None], AbstractContextManager[None]],
     ) -> None:
-        """Inside `selected`, room is made for a model, and its failures are dealt with."""
+        """Inside `selected`, room is made for a model, and its failures, or a node's, are dealt with."""
         self._memory = memory
         self._placer = placer
         self._residency = residency
@@ -80,10 +81,11 @@ class Loader:
         if not _is_wanted(model):
             return True
         if load.sent and not model.stranded:
-            with self._selected(model):
-                for pager, future in load.sent.items():
-                    with pager:
-                        future.result()
+            for pager, future in load.sent.items():
+                with self._selected(model, pager), pager:
+                    future.result()
+            if load.paged_bytes:
+                self._memory.history.add_seconds(model.name, time.monotonic() - load.sent_at)
             return True
         if model.warming and model.stranded:
             return True  # another is made if it is still needed
@@ -99,14 +101,14 @@ class Loader:
         if not self._flights.is_fetched(model):
             return False
         before = model.paged_in_bytes
-        with self._selected(model):
+        with self._selected(model, None):
             finished = self._memory.preload(model, _SLICE_SECONDS)
         self._residency.touch(user_model, time.monotonic())
         load.paged_bytes += model.paged_in_bytes - before
-        if not (
-            finished or load.paged_bytes >= model.weight_bytes
-        ):  # running requests may keep taking its room
+        # Running requests may keep taking its room.
+        if not (finished or load.paged_bytes >= model.weight_bytes):
             return False
+        load.sent_at = time.monotonic()
         for pager in (part.pager for part in model.parts if part.pager.remote):
             if sent := cast(RemoteDevice, pager.device).flush():
                 load.sent[pager] = self._flights.watch(sent)

@@ -89,10 +89,16 @@ class Placer(Generic[S]):
         for sequence in self._scheduler.sequences:
             self.park(sequence)
 
-    def note_refusal(self, model: Spread, now: float) -> None:
-        """It has failed where it is, perhaps for a node's own reason, such as a full disk."""
-        refusals = self._refusals.setdefault(model.origin, WeakKeyDictionary())
-        refusals.update({part.pager: now for part in model.parts})
+    def note_refusal(self, model: Spread, node: Pager, now: float) -> bool:
+        """For a node's own reason, such as a full disk. Returns whether other nodes are worth a try."""
+        memory, shunned = self._memory, self.shunned(model, now)
+        self._refusals.setdefault(model.origin, WeakKeyDictionary())[node] = now
+        others = {memory.pagers[at] for at in memory.usable} - {node, *shunned}
+        return bool(others) and not (node in shunned or model.pinned or memory.shares)
+
+    def shunned(self, model: Spread, now: float) -> list[Pager]:
+        refusals = self._refusals.get(model.origin, WeakKeyDictionary())
+        return [node for node, refused_at in refusals.items() if now < refused_at + _SHUN_SECONDS]
 
     def note_prefetches(self) -> None:
         for model in self._prefetches.collect():
@@ -194,8 +200,7 @@ class Placer(Generic[S]):
         if settled and not (shares or model.streams(model.ranges, tokens)):
             return model.ranges, False
         loads = loads_of(self._memory, self._scheduler.sequences, model)
-        for pager, refused_at in (self._refusals.get(model.origin) or {}).items():
-            loads[pager] += _SHUNNED_LOAD * (now < refused_at + _SHUN_SECONDS)
+        loads.update(dict.fromkeys(self.shunned(model, now), _SHUNNED_LOAD))
         best = model.best_ranges(tokens, pins, loads=loads)
         if not (best and settled) or model.is_at(best):
             return best, cramped or bool(shares)

@@ -63,6 +63,11 @@ class Router(Generic[S]):
             if sequence.model.stranded and (copy := self._choose(sequence, origin)) is not sequence.model:
                 self._move(sequence, copy)
 
+    def evacuate(self, copy: Spread) -> None:
+        """A node has failed to run it. Its sequences go to another copy, or it is placed again."""
+        for sequence in [sequence for sequence in self._scheduler.sequences if sequence.model is copy]:
+            self._move(sequence, self._choose(sequence, copy.origin, but=copy))
+
     def note_loaded(self, replica: Spread, now: float, failed: bool) -> None:
         replica.warming, self._used_at[replica] = False, now
         self._unsettled[replica.origin] = None
@@ -116,8 +121,8 @@ class Router(Generic[S]):
     def _ready(self, origin: Spread) -> list[Spread]:
         return [copy for copy in origin.copies if self._is_live(copy) and not copy.warming]
 
-    def _choose(self, sequence: S, origin: Spread) -> Spread:
-        ready = self._ready(origin)
+    def _choose(self, sequence: S, origin: Spread, but: Spread | None = None) -> Spread:
+        ready = [copy for copy in self._ready(origin) if copy is not but]
         copies = [copy for copy in ready if copy.held_tokens() > len(sequence.tokens)] or ready or [origin]
         stored = {copy: self._stored_tokens(sequence, copy) for copy in copies}
         home = max(copies, key=stored.__getitem__)
@@ -188,7 +193,7 @@ class Router(Generic[S]):
             return None
         loads = loads_of(memory, self._scheduler.sequences)
         counts = [_load(copy, loads) for copy in copies]
-        taken = {part.pager for copy in copies for part in copy.parts}
+        taken = {part.pager for copy in copies for part in copy.parts} | {*self._placer.shunned(origin, now)}
         # A node that is in use is worth sharing only if it is far less busy, and has the room to spare.
         most = max(counts) / 4
         free = [

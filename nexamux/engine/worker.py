@@ -22,6 +22,7 @@ from nexamux.engine.router import Router
 from nexamux.engine.scheduler import Plan, Scheduler
 from nexamux.errors import DeviceError, DeviceFullError, ModelError, NexaMuxError
 from nexamux.memory.memory import Memory
+from nexamux.memory.pager import Pager
 from nexamux.memory.spread import Spread
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,9 @@ class Worker:
         self._dispatcher.arrive(generation.model)
 
     def load(self, load: Load) -> None:
+        self._loader.loads.append(load)
         self._placer.regrow(time.monotonic())
         load.model = self._router.copy_to_load(load.model)
-        self._loader.loads.append(load)
 
     def join(self, device: Device, speed: Speed) -> None:
         self.membership.join(device, speed)
@@ -92,16 +93,22 @@ class Worker:
             wait = min(wait, self._router.sweep(now, self._loader.models), self.membership.sweep(now))
         return _HELD_SLEEP_SECONDS if self._scheduler.sequences else min(wait, _LONGEST_SLEEP_SECONDS)
 
-    def stop(self, error: DeviceError) -> None:
-        for load in self._loader.loads:
-            load.done.set_exception(error)
+    def fail_all(self, error: DeviceError) -> None:
+        """Relies on nothing that a failure could have left in disorder."""
+        while self._loader.loads:
+            self._loader.loads.pop().done.set_exception(error)
+        for generation in list(self.generations):
+            generation.fail(error)
+            self.generations.discard(generation)
+
+    def stop(self, error: DeviceError, reason: str = "shutdown") -> None:
+        """Ends all work and gives all memory back. New work may follow."""
+        self.fail_all(error)
         for model in list(self._flights.by_model):
             self._flights.abandon(model)
-        for generation in self._scheduler.sequences:
-            generation.fail(error)
         self.sweep()
         for model in list(self._memory.models):
-            self._memory.forget(model, "shutdown")
+            self._memory.forget(model, reason)
 
     def _plan(self) -> Plan[Generation] | None:
         now = time.monotonic()
@@ -136,12 +143,12 @@ class Worker:
         self._memory.select(model, self._scheduler.busy)
 
     @contextmanager
-    def _selected(self, model: Spread) -> Iterator[None]:
+    def _selected(self, model: Spread, pager: Pager | None) -> Iterator[None]:
         try:
             self._select(model)
             yield
         except Exception as cause:
-            raise self._recover(model, cause) from None
+            raise self._recover(model, cause, pager) from None
 
     def _carry_out(self, plan: Plan[Generation]) -> None:
         kv, history = self._memory.kv, self._memory.history
@@ -177,7 +184,7 @@ class Worker:
                 self._flights.take(leg)
                 self._proceed(flight, time.monotonic(), self._memory.history.paging_seconds)
             except Exception as cause:
-                self._recover(flight.model, cause)
+                self._recover(flight.model, cause, leg.pager if leg.future.exception() else None)
             if flight.at == len(flight.model.parts):
                 self._remove_finished()
                 if flight.model not in self._scheduler.busy:  # a cluster may never be idle as a whole
@@ -244,9 +251,9 @@ class Worker:
         loading = self._loader.models
         self._loader.loads += [Load(pin) for pin in self.residency.pins_not_resident() if pin not in loading]
 
-    def _recover(self, model: Spread, cause: Exception) -> NexaMuxError:
-        """From a failure. Unless a device is to blame, ends the model's requests and drops all of it, so
-        that its next one starts clean."""
+    def _recover(self, model: Spread, cause: Exception, pager: Pager | None = None) -> NexaMuxError:
+        """From a failure, which `pager`'s device reported. Unless a device is to blame, ends the model's
+        requests and drops all of it, so that its next one starts clean."""
         error = (
             cause if isinstance(cause, NexaMuxError) else DeviceError("A step failed; see the daemon's log.")
         )
@@ -255,16 +262,20 @@ class Worker:
         if node_lost or isinstance(cause, DeviceFullError | CrowdedOutError):
             self._attend_to_faults()  # nothing is lost, and the step is planned again in what is left
             return error
-        self._placer.note_refusal(model, time.monotonic())
+        goes_elsewhere = False
+        if pager and pager.remote and not model.file.changed():
+            goes_elsewhere = self._placer.note_refusal(model, pager, time.monotonic())
         log.warning("%r failed: %s", model.name, cause, exc_info=error is not cause)
         self._attend_to_faults()
         for generation in self._scheduler.sequences:
             if generation.model is model:
                 self._memory.kv.release(generation)
-                if not (generation.parked and model.stranded):  # those are bound for other devices
+                if not (goes_elsewhere or (generation.parked and model.stranded)):
                     generation.fail(error)
         self._remove_finished()
         self.residency.forget(model, "the model failed")
+        if goes_elsewhere:
+            self._router.evacuate(model)
         return error
 
     def _attend_to_faults(self) -> None:

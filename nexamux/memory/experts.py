@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nexamux.memory.staging import Staging
 from nexamux.memory.tenant import Tenant
 
@@ -9,6 +12,7 @@ from nexamux.memory.tenant import Tenant
 def run_routed(
     tenant: Tenant,
     layer: int,
+    choices: NDArray[np.int32],
     room_bytes: int,
     arrivals: Callable[[Sequence[int]], Iterator[int]],
     page_in: Callable[[int], None],
@@ -16,7 +20,7 @@ def run_routed(
 ) -> None:
     """Runs a layer that lacks some experts. The resident ones go first, while the others are on their way."""
     runner, experts, first = tenant.runner, tenant.experts, tenant.expert_units[layer].start
-    present, missing = experts.observe(layer, runner.route(layer))
+    present, missing = experts.observe(layer, choices)
     coming, size = arrivals(missing), tenant.costs.expert_bytes[layer]
     if present:
         runner.run_experts(layer, [unit - first for unit in present])

@@ -39,3 +39,10 @@ class History:
             )
         else:
             self.page_ins.append(PageIn(last.serial + 1 if last else 1, time.time(), model, 1, size, seconds))
+
+    def add_seconds(self, model: str, seconds: float) -> None:
+        """To a model's latest page-in. A node takes its time after it has been asked."""
+        for at, entry in reversed(list(enumerate(self.page_ins))):
+            if entry.model == model:
+                self.page_ins[at] = replace(entry, seconds=entry.seconds + seconds)
+                return

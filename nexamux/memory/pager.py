@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nexamux.backends.device import Device, Runner, Step
 from nexamux.backends.program import Store
-from nexamux.backends.remote import RemoteDevice
+from nexamux.backends.remote import RemoteDevice, RemoteRunner
 from nexamux.errors import DeviceError, DeviceFullError
 from nexamux.memory.experts import offer_expert, run_routed
 from nexamux.memory.forecast import Forecast
@@ -51,7 +52,7 @@ class Pager:
         self.notice: str | None = None  # why its budget has shrunk, or it is lost
         self.fault: DeviceError | None = None  # that the engine has still to act on
         self.lost = False
-        self.finish_step: Callable[[], None] | None = None  # one that was left running on a local device
+        self.finish_step: Callable[[], None] | None = None  # one that was left running, or routing on a node
         self._kv = kv
         self._staging = staging
         self._history = history
@@ -70,6 +71,8 @@ class Pager:
 
     def select(self, tenant: Tenant, busy: Collection["Spread"]) -> None:
         """Makes `tenant` the one that room is made for. The `busy` are spared where possible."""
+        if self.finish_step and self.remote:  # it has yet to page its experts in
+            self.finish_step()
         if self.tenants[-1:] != [tenant]:
             self.tenants = [*(other for other in self.tenants if other is not tenant), tenant]
             self._forecast.record(tenant)
@@ -96,7 +99,13 @@ class Pager:
         return self.start(step).finish()
 
     def start(self, step: Step) -> Runner:
-        """Runs each stretch of resident units in one call, and pages the others in on the way."""
+        for _ in self.stages(step):
+            pass
+        return self.tenants[-1].runner
+
+    def stages(self, step: Step) -> Iterator[Future[NDArray[np.int32]]]:
+        """Runs each stretch of resident units in one call, and pages the others in on the way. Wherever it
+        would wait for a node's choice of experts, it yields that first."""
         tenant = self.tenants[-1]
         runner = tenant.runner
         stop = len(tenant.unit_bytes) if any(run.outputs for run in step.runs) else tenant.program.layers
@@ -104,7 +113,7 @@ class Pager:
         if tenant.resident.issuperset(range(stop)) and tenant.resident_expert_bytes == tenant.expert_bytes:
             runner.begin(step)
             runner.run(0, stop)
-            return runner
+            return
         kept, expert_room = self._plan(tenant, stop)
         fits = tenant.expert_bytes <= expert_room
         to_complete = self._layers_to_complete(tenant) if fits else 0
@@ -121,7 +130,7 @@ class Pager:
                 for expert in self._arrivals(tenant, sorted(tenant.experts.absent(unit))):
                     self._page_in(tenant, expert)
             elif lacking:
-                self._run_routed(tenant, unit, expert_room)
+                yield from self._run_routed(tenant, unit, expert_room)
                 start = unit + 1
             elif not fits and unit < len(tenant.expert_units):
                 tenant.experts.overlook(unit)
@@ -131,7 +140,6 @@ class Pager:
                 self._displace(tenant, unit, _STREAMED, streamed=True)
         if start < stop:
             runner.run(start, stop)
-        return runner
 
     def preload(self, most_seconds: float) -> bool:
         """Pages in what would stay of the selected model, for a while. Returns whether that is done."""
@@ -214,10 +222,15 @@ class Pager:
         spare = tenant.weight_bytes - tenant.resident_bytes <= self.ledger.free_bytes
         return spare or tenant.pinned or (self._steps_in_a_row > SETTLED_STEPS and len(self._busy) <= 1)
 
-    def _run_routed(self, tenant: Tenant, layer: int, room: int) -> None:
+    def _run_routed(self, tenant: Tenant, layer: int, room: int) -> Iterator[Future[NDArray[np.int32]]]:
+        if self.remote:
+            yield (routed := cast(RemoteRunner, tenant.runner).submit_route(layer))
+            choices = routed.result()
+        else:
+            choices = tenant.runner.route(layer)
         displace = partial(self._displace, tenant, reason=_STREAMED)
         arrivals = partial(self._arrivals, tenant, scattered=True)
-        run_routed(tenant, layer, room, arrivals, partial(self._page_in, tenant), displace)
+        run_routed(tenant, layer, choices, room, arrivals, partial(self._page_in, tenant), displace)
 
     def _arrivals(self, tenant: Tenant, units: Sequence[int], scattered: bool = False) -> Iterator[int]:
         """Another machine has no use for this one's page cache."""

@@ -17,12 +17,25 @@ from nexamux.memory.memory import Memory
 from nexamux.memory.spread import Spread
 from tests.engine.queued_device import QueuedDevice
 from tests.memory.strict_device import NO_FILE, StrictDevice, digest, embed
+from tests.memory.strict_experts import MixedDevice
 
 SPEED = Speed(1e9, 0, 1e8, 8e9, 1e-4, 1e-9)
 
 
+class NodesDevice(MixedDevice):
+    resize_scratch = StrictDevice.resize_scratch  # it is not told when a step is given up half way
+
+
 def strict_node(number, budget):
-    node = QueuedDevice(StrictDevice(budget), f"node {number}")
+    node = QueuedDevice(NodesDevice(budget), f"node {number}")
+    node.waits = 0  # for which the engine's thread stood still
+
+    def work_until(future):
+        while not future.done():
+            node.waits += 1
+            node.work()
+
+    node.on_wait = work_until
     node.backend = "cpu"  # or its memory would be given back when it is idle
     return node
 

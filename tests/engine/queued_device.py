@@ -5,13 +5,26 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
+
 from nexamux.backends.program import Store
 from nexamux.backends.remote import Outcome
 from nexamux.errors import DeviceError, ModelError
 
 
+class Awaited(Future):
+    def __init__(self, device):
+        super().__init__()
+        self.on_wait = device.on_wait
+
+    def result(self):
+        self.on_wait(self)
+        return super().result()
+
+
 class QueuedDevice:
     notice = None
+    paging_seconds = 0.0  # that each step reports
 
     def __init__(self, inner, name):
         self.inner, self.name = inner, name
@@ -23,9 +36,10 @@ class QueuedDevice:
         self.refuses = False  # its next step
         self.steps = []  # the runs of each
         self.on_message = self.on_fetch = lambda: None
+        self.on_wait = lambda future: None
 
     def send(self):
-        future, calls, self.calls = Future(), self.calls, []
+        future, calls, self.calls = Awaited(self), self.calls, []
         self.messages.append((calls, future))
         self.on_message()
         return future
@@ -45,7 +59,7 @@ class QueuedDevice:
             result = [call() for call in calls][-1]
         except ModelError as error:
             return future.set_exception(error)
-        return future.set_result(result if isinstance(result, Outcome) else None)
+        return future.set_result(result if isinstance(result, Outcome | np.ndarray) else None)
 
     def adopt_thread(self):
         raise AssertionError("another machine has no say over the engine's thread")
@@ -125,6 +139,16 @@ class QueuedRunner:
     def run(self, first_unit, stop_unit):
         self.later(self.inner.run, first_unit, stop_unit)
 
+    def submit_route(self, layer):
+        self.later(self.inner.route, layer)
+        return self.device.send()
+
+    def run_experts(self, layer, experts):
+        self.later(self.inner.run_experts, layer, experts)
+
+    def mix(self, layer):
+        self.later(self.inner.mix, layer)
+
     def submit(self):
         self.later(self.outcome)
         return self.device.send()
@@ -134,7 +158,7 @@ class QueuedRunner:
         if self.device.refuses:
             self.device.refuses = False
             raise ModelError("Its weights could not be read.")
-        return Outcome(values)
+        return Outcome(values, self.device.paging_seconds)
 
     def close(self):
         self.later(self.inner.close)

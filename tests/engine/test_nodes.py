@@ -16,6 +16,8 @@ from nexamux.errors import RequestError
 from nexamux.memory.fit import working_bytes
 from tests.engine.cluster_world import SPEED, Cards, Cluster
 from tests.memory.strict_device import StrictProgram
+from tests.memory.strict_experts import MixedProgram, Router
+from tests.memory.test_experts import random_mixture
 from tests.memory.test_properties import random_costs, random_hybrid
 
 MB = 1_000_000
@@ -47,6 +49,8 @@ def random_traffic(monkeypatch, seed, faults, kind=Cluster):
     programs = [
         random_hybrid(rng) if seed % 2 else StrictProgram(random_costs(rng)) for _ in range(rng.randint(1, 4))
     ]
+    if seed % 3 == 2 and kind is Cluster:
+        programs[0] = random_mixture(rng)
     least = max(working_bytes(each.costs) + sum(map(each.block_bytes, Store)) for each in programs)
     sizes = [least + extra for extra in rng.choice([(0, 600_000), (600_000, 3 * MB), (3 * MB, 20 * MB)])]
     budgets = rng.choices(sizes, k=rng.randint(2, 4))
@@ -169,7 +173,17 @@ def test_several_replies_keep_every_range_of_a_split_at_work(cluster):
     assert Counter(map(len, world.nodes[0].steps)).most_common(1)[0][0] == 2
 
 
-def test_so_do_the_chunks_of_one_long_prompt(cluster):
+def test_the_first_node_of_a_split_has_its_next_step_waiting_unless_it_is_shared(cluster):
+    world, model, other = cluster([ROOMY] * 3, models=2, shares=[1, 1, 1])
+    for waiting, each in ((2, model), (1, other)):
+        for seed in range(3):
+            world.submit(each, prompt(seed), 100)
+        world.run(until=lambda: len(world.replies[-1].tokens) > 20)
+        world.run(but=world.nodes[:1])
+        assert len(world.nodes[0].messages) == waiting
+
+
+def test_the_chunks_of_one_long_prompt_keep_every_range_at_work(cluster):
     world, model = cluster([HALF] * 2)
     reply = world.submit(model, prompt(0, 1000), 1)
     ticks = world.run()
@@ -353,11 +367,65 @@ def test_with_no_node_left_a_reply_waits_for_one_but_not_for_ever(cluster):
 def test_a_model_that_one_node_cannot_run_goes_to_another(cluster):
     world, model = cluster([ROOMY] * 2)
     world.nodes[0].refuses = True
-    for error in ("Its weights could not be read.", "None"):
-        reply = world.submit(model, prompt(0), 4)
+    reply = world.submit(model, prompt(0), 4)
+    world.run()
+    assert reply.whole and world.nodes_of(model) == [[1]]
+    world.nodes[1].refuses = True
+    reply = world.submit(model, prompt(1), 4)
+    world.run()
+    assert str(reply.error) == "Its weights could not be read."
+
+
+def test_a_newcomer_that_cannot_run_its_share_costs_no_reply(cluster):
+    world, model = cluster([HALF])
+    replies = [world.submit(model, prompt(0), 60)]
+    world.run(until=lambda: len(replies[0].tokens) > 20)
+    node = world.join(HALF)
+    for seed in range(2):
+        node.refuses = True
+        replies.append(world.submit(model, prompt(seed + 1), 4))
         world.run()
-        assert str(reply.error) == error
-    assert world.nodes_of(model) == [[1]]
+    assert all(reply.whole for reply in replies) and world.nodes_of(model) == [[0]] and node.steps
+
+
+def test_replies_leave_a_replica_that_its_node_cannot_run(cluster):
+    world, model, (_, talk) = busy_pair(cluster)
+    reply = world.submit(model, talk.tokens + prompt(3), 20)
+    (node := talk.model.parts[0].pager.device).refuses = True
+    world.run()
+    assert reply.whole and not node.refuses and not node.inner.allocated
+    for seed in range(4):
+        world.submit(model, prompt(seed + 5), 20)
+    world.run()
+    assert len(world.nodes_of(model)) == 1
+
+
+def test_a_mixture_that_pages_experts_holds_up_no_other_node(monkeypatch):
+    costs = Costs((MB,) * 9, 8 * 8192, 25 * MB, 270, 32, expert_bytes=(2 * MB,) * 8)
+    mixture = MixedProgram(costs, [16] * 8, 2, Router([16] * 8, 2))
+    world = Cluster(monkeypatch, [ONE_MODEL] * 2, [mixture, StrictProgram(COSTS)])
+    world.worker.residency.configure({world.models[1]: ModelOptions(pin=True)})
+    slow = world.submit(world.models[0], prompt(0), 10)
+    world.run(until=lambda: len(slow.tokens) > 9)
+    fast = world.submit(world.models[1], prompt(1), 20)
+    assert world.run(until=lambda: fast.over) < 25 and not slow.over
+    world.run()
+    assert slow.whole and fast.whole and max(n.inner.calls["route"] for n in world.nodes) > 20
+    assert not any(node.waits for node in world.nodes)
+    world.stop()
+
+
+def test_the_history_has_the_time_that_nodes_took_to_page_in(cluster):
+    world, asked, loaded = cluster([ROOMY], models=2)
+    world.nodes[0].paging_seconds = 0.01
+    world.submit(asked, prompt(0), 20)
+    world.run()
+    world.preload(loaded)
+    world.run(until=lambda: loaded.has_weights)
+    world.wait(5)
+    world.run()
+    first, second = (entry.seconds for entry in world.memory.history.page_ins)
+    assert 0.01 <= first < 0.2 and 5 <= second < 5.2
 
 
 def test_a_request_that_brings_down_every_node_is_given_up(cluster):
