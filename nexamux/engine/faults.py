@@ -4,7 +4,7 @@ import logging
 
 from nexamux.engine.placer import Placer
 from nexamux.engine.scheduler import S, Scheduler
-from nexamux.errors import DeviceError, DeviceFullError
+from nexamux.errors import DeviceError, DeviceFullError, NoNodeError
 from nexamux.memory.memory import Memory
 from nexamux.memory.pager import Pager
 from nexamux.memory.spread import Spread
@@ -43,7 +43,7 @@ def no_room(memory: Memory, model: Spread, tokens: int = 0) -> DeviceError:
     else:
         problem = f"There is no room for {f'{tokens} tokens of ' * bool(tokens)}{model.name} now."
     notices = [pager.notice for pager in memory.pagers if pager.notice]
-    return DeviceError(" ".join([problem, *notices[:_MOST_NOTICES]]))
+    return (NoNodeError if memory.remote else DeviceError)(" ".join([problem, *notices[:_MOST_NOTICES]]))
 
 
 def _lose(pager: Pager, notice: str, memory: Memory, scheduler: Scheduler[S], placer: Placer[S]) -> list[S]:

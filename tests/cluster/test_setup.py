@@ -1,6 +1,7 @@
 """What needs no Ray node."""
 
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from nexamux.cluster.environment import shared_token
 from nexamux.cluster.processes import own_address, route_to
 from nexamux.cluster.settings import NodeSettings, from_text, to_text
 from nexamux.cluster.wire import pack_rows, unpack_rows
+from nexamux.engine.faults import no_room
 from nexamux.engine.request import Sampling
 from nexamux.engine.sampler import Sampler
 from nexamux.errors import NexaMuxError
+from nexamux.server.errors import as_refusal
 from nexamux.sizes import Share
 from tests.daemon import run_command
 
@@ -122,3 +125,9 @@ def test_only_the_drawn_token_crosses_the_network_under_default_sampling():
     for at in range(3):
         assert partial.choose(arrived[at], [0] * (13 + at)) == whole.choose(rows[at], [0] * (13 + at))
     assert sum(len(part) for row in packed[1][:3] for part in row) == 3 * 8 and np.isnan(arrived[3, 77])
+
+
+def test_having_no_node_is_a_503_that_may_be_retried():
+    memory = SimpleNamespace(usable=[], pagers=[], remote=True)
+    refusal = as_refusal(no_room(memory, SimpleNamespace(name="m")))
+    assert (refusal.status, refusal.code, "Retry-After" in refusal.headers) == (503, "no_node", True)
