@@ -76,7 +76,12 @@ typedef struct {
     size_t state_offset;
 } nx_delta_net;
 
-typedef struct { int count, used, width, inner_width, out_width; nx_type up_type, down_type; } nx_expert_shape;
+typedef struct {
+    int count, used, width, inner_width, out_width;
+    nx_type up_type, down_type;
+    bool decodes_prompts;
+} nx_expert_shape;
+
 typedef struct { const uint8_t *first; size_t stride; } nx_stack;
 
 // Three ops in a row share one of these: NX_ROUTE, NX_EXPERTS and NX_MIX. The first leaves at the start of the

@@ -48,8 +48,9 @@ static expert_room divide_room(const nx_expert_shape *shape, int rows, void *wor
 static size_t experts_bytes(const nx_expert_shape *shape, int tokens, int generated) {
     // Each expert may leave a tile unfilled, and its inputs begin on a cache line.
     const int picks = tokens * shape->used, experts = min(shape->count, picks), slots = picks + experts * TILE_TOKENS;
-    const size_t up = input_bytes(shape->up_type, shape->width, slots, generated * shape->used);
-    const size_t down = input_bytes(shape->down_type, shape->inner_width, slots, generated * shape->used);
+    const int decoded = shape->decodes_prompts ? picks : generated * shape->used;
+    const size_t up = input_bytes(shape->up_type, shape->width, slots, decoded);
+    const size_t down = input_bytes(shape->down_type, shape->inner_width, slots, decoded);
     return (uintptr_t)divide_room(shape, tokens, NULL).inputs + (up > down ? up : down) + 64 * experts;
 }
 
@@ -147,7 +148,7 @@ static void run_experts(nx_pool *pool, const nx_step *step, const nx_experts *op
         for (int expert = 0; expert < op->shape.count; expert++) {
             const int count = job.room.counts[expert], place = job.room.ends[expert] - count;
             if (!count || (step->experts && !step->experts[expert])) continue;
-            int decoded = 0;
+            int decoded = op->shape.decodes_prompts ? count : 0;
             while (decoded < count && job.room.rows[place + decoded] < decode_rows_in(step, op->per_output)) decoded++;
             expert_part *part = &job.room.parts[job.parts++];
             part->op = expert_linear(&job, expert, place, down);

@@ -9,6 +9,7 @@ F32, F16 and BF16 matrices take their input as it is.
 import numpy as np
 from numpy.typing import NDArray
 
+from nexamux.backends.ops import Experts
 from nexamux.weights.tensor import TensorType
 
 SPAN = 256  # the grouping repeats after this many columns
@@ -19,6 +20,11 @@ _GROUP_SIZES = {
     **dict.fromkeys(["TQ1_0", "PTQ1_0", "TQ2_0", "I2_S", "Q1_0", "Q2_0", "PQ2_0"], 64),
     **dict.fromkeys(["Q2_K", "Q3_K", "Q6_K"], 16),
 }
+
+
+def cpu_decodes_prompts(op: Experts) -> bool:
+    """One of many experts gets too few of a step's tokens to pay for the prefill kernels' unpacking."""
+    return op.count >= 8 * op.used
 
 
 def group_columns(matrix_type: TensorType, cpu_decode: bool = False) -> NDArray[np.intp] | None:

@@ -29,7 +29,7 @@ from nexamux.memory.spread import Spread
 STEP_SECONDS = 0.7
 _SMALLEST_CHUNK = 10
 _EFFICIENT_CHUNK = 40  # below this, unpacking the weights is over a tenth of the work
-_EFFICIENT_EXPERT_CHUNK = 160  # an expert is unpacked for only a few of the tokens
+_EFFICIENT_EXPERT_CHUNK = 160  # an expert is read for only a few of the tokens
 _CHUNK_MULTIPLE = 30  # whole tiles, for any kernels
 # A prompt holds KV for all its tokens from the start, so only a few are read at a time.
 _MOST_LONG_PROMPTS = 2

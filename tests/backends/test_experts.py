@@ -12,7 +12,7 @@ import pyopencl as cl
 import pytest
 
 from benchmarks.families import SHAPES
-from nexamux.backends.activations import group_columns
+from nexamux.backends.activations import cpu_decodes_prompts, group_columns
 from nexamux.backends.opencl.plan import Plan
 from nexamux.backends.ops import Activation
 from nexamux.sizes import MIB
@@ -69,7 +69,7 @@ def clear_rows(mixture, logits, rng, cpu_decode):
 
 
 def check(device, mixture, logits, rng, generated):
-    decodes = generated or mixture.op.source.value.per_output
+    decodes = generated or mixture.op.source.value.per_output or cpu_decodes_prompts(mixture.op)
     hidden, expected = clear_rows(mixture, logits, rng, decodes and device.backend == "cpu")
     with closing(Routed(device, mixture)) as model:
         assert_close(model.results(hidden, generated), expected, TOLERANCE)
@@ -98,6 +98,13 @@ def test_a_down_matrix_of_another_type_with_scales_a_norm_and_a_residual(device,
     options = {"scaled": True, "eps": EPS, "accumulate": True, "down_kind": TensorType.BF16}
     mixture = Mixture(write, rng, TensorType.Q4_K, width=256, ffn=75, count=6, used=3, **options)
     check(device, mixture, rng.standard_normal((6, 6)), rng, generated)
+
+
+def test_the_prompts_of_many_experts_in_a_type_that_decodes_in_other_groups(device, write, rng):
+    mixture = Mixture(
+        write, rng, TensorType.Q4_K, width=256, ffn=75, count=16, used=2, down_kind=TensorType.BF16
+    )
+    check(device, mixture, rng.standard_normal((6, 16)), rng, generated=False)
 
 
 @both_kernels

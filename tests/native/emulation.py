@@ -32,7 +32,17 @@ def emulated_kernels(folder):
 
 def _build(library):
     sources = [NATIVE / name for name in ("avx512/avx512.c", "dispatch.c", "pool.c", "linux.c")]
-    flags = ["-O1", "-finline-small-functions", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-Wno-psabi"]
+    flags = [
+        "-O1",
+        "-finline-small-functions",
+        "-shared",
+        "-fPIC",
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-ffp-contract=off",
+        "-Wno-psabi",
+    ]
     # One table stands for all three, and nothing is unrolled or forced inline, which keeps the build short.
     defines = [f"-D{isa}_kernels=avx512_kernels" for isa in ("portable", "avx2")]
     defines += [f'-DEMULATED_INTRINSICS="{HEADER}"', "-DUNROLLED=", "-Dalways_inline=unused"]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from mmap import PAGESIZE
 
+from nexamux.backends.activations import cpu_decodes_prompts
 from nexamux.backends.cpu.kernels import CData, ffi, lib, native_type
 from nexamux.backends.ops import Attention, Buffer, Experts, Linear
 from nexamux.backends.program import Program
@@ -34,15 +35,14 @@ def stride(buffer: Buffer) -> int:
 def expert_shape(op: Experts) -> tuple[int, ...]:
     """An `nx_expert_shape`."""
     up, down = op.up.first, op.down.first
-    return op.count, op.used, up.columns, up.rows, down.rows, native_type(up.type), native_type(down.type)
+    types = native_type(up.type), native_type(down.type)
+    return op.count, op.used, up.columns, up.rows, down.rows, *types, cpu_decodes_prompts(op)
 
 
 def _step_sizes(program: Program) -> list[tuple[int, int]]:
-    """An encoder takes each text whole, so its steps go up to its context. An expert gets only a few of a
-    step's tokens, so a larger step spreads the cost of unpacking it."""
+    """An encoder takes each text whole, so its steps go up to its context."""
     usual, outputs = _STEP_SIZES[0]
-    most = program.encoder_context or 4 * usual * any(unit.experts for unit in program.units)
-    halvings = (most >> times for times in range(most.bit_length()))
+    halvings = (program.encoder_context >> times for times in range(program.encoder_context.bit_length()))
     return [*((tokens, outputs) for tokens in halvings if tokens > usual), *_STEP_SIZES]
 
 
