@@ -1,7 +1,8 @@
 """Which step starts next, when devices work at the same time. Pure: the scheduler says what it holds.
 
-Each device has its own turns, and takes one new step at a time. A model has as many steps in flight as it
-has ranges, each with its share of the replies and a chunk of the prompts, so that no range is idle.
+Each device has its own turns, and takes one new step at a time, or two on a node with one model. A model has
+as many steps in flight as it has ranges, each with its share of the replies and a chunk of the prompts, so
+that no range is idle.
 """
 
 import sys
