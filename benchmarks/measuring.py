@@ -61,7 +61,7 @@ def read_rates(path: Path, threads: int, passes: int = 7) -> list[float]:
 
 def random_prompt(length: int) -> list[int]:
     """Never the same twice, so nothing is cached. Every model here has these tokens."""
-    return random.choices(range(100, 49_000), k=length)
+    return random.choices(range(100, 32_000), k=length)
 
 
 @dataclass(frozen=True)
