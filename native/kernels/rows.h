@@ -57,7 +57,7 @@ static void run_evaluate(nx_pool *pool, const nx_step *step, const nx_evaluate *
 // The stages of a Hadamard transform that pair the lanes of one vector.
 INLINE floats transform_lanes(floats x) {
     EACH(stage, __builtin_ctz(LANES)) {
-        floats partner;
+        floats partner = x;
         EACH(lane, LANES) partner[lane] = x[lane ^ 1 << stage];
         x = multiply_add(x, choose((lane_numbers() & 1 << stage) != 0, splat(-1), splat(1)), partner);
     }
