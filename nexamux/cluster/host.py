@@ -9,7 +9,7 @@ from typing import Any
 
 import platformdirs
 
-from nexamux.backends.cpu.kernels import INSTRUCTION_SETS, best_isa
+from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.select import open_devices, resolve_host_budget, speeds_of
 from nexamux.cluster.cache import Cache
 from nexamux.cluster.hosted_device import HostedDevice
@@ -27,7 +27,6 @@ class Host:
         given = os.environ.get(VARIABLE)
         own = from_text(given, NodeSettings) if given else read_settings()
         settings = own.over(welcome.settings)
-        isa = os.environ["NEXAMUX_ISA"] = min(best_isa(), welcome.widest_isa, key=INSTRUCTION_SETS.index)
         selection = open_devices(settings.backend, settings.budget, settings.threads, settings.devices)
         if selection.standby:
             selection.devices.pop().close()
@@ -47,7 +46,7 @@ class Host:
                     d.budget_bytes,
                     host_bytes,
                     d.notice,
-                    isa,
+                    best_isa(),
                     speeds[at] if speeds else None,
                 )
                 for at, d in enumerate(devices)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Sequence
 from threading import Condition
 
-from nexamux.backends.device import Device
+from nexamux.backends.device import Costs, Device
+from nexamux.backends.program import Program
+from nexamux.cluster.costs import covers
 from nexamux.cluster.hosted_runner import HostedRunner
 from nexamux.cluster.wire import Call
 from nexamux.errors import DeviceError, DeviceFullError, ModelError
@@ -37,6 +39,12 @@ class HostedDevice:
         if number not in self.runners:
             self.runners.setdefault(number, HostedRunner(self._device, self.turn, self._spilled))
         return self.runners[number]
+
+    def check(self, program: Program, charged: Costs) -> None:
+        """A step larger than the scratch would write past it."""
+        device = self._device
+        if device.backend == "cpu" and not covers(charged, device.costs(program, device.budget_bytes)):
+            raise ModelError("it needs more scratch than the daemon allowed for; give both one NEXAMUX_ISA.")
 
     def carry_out(self, serial: int, calls: Sequence[Call]) -> Reply:
         if serial != self._serial:  # as every message is after one that lost the device

@@ -12,7 +12,6 @@ from threading import Event, Thread
 import msgspec
 
 from nexamux import __version__
-from nexamux.backends.cpu.kernels import best_isa
 from nexamux.backends.probe import Speed
 from nexamux.cluster.actor import Actor
 from nexamux.cluster.host import Host
@@ -103,7 +102,7 @@ class Member:
         if status.version != __version__:
             has = f"NexaMux {status.version}" if status.version else "no NexaMux in the Python that runs Ray"
             raise link.refuse(f"has {has}, but needs {__version__}, as here.")
-        welcome = Welcome(terms.settings, best_isa(), secrets.randbits(60), terms.measure)
+        welcome = Welcome(terms.settings, secrets.randbits(60), terms.measure)
         making = pickle.dumps(partial(Host, welcome, terms.read_settings))
         facts: NodeFacts | None
         facts, problem = link.wait(self._actor.call("pulse", "start", making), _OPENING_SECONDS)

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from functools import cache
 from itertools import count
 from queue import SimpleQueue
 from threading import Lock, Thread
@@ -15,11 +14,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from nexamux.backends.cpu.device import CPUDevice
 from nexamux.backends.device import Costs, Step
 from nexamux.backends.program import Program, Store
 from nexamux.backends.remote import Outcome
 from nexamux.cluster.actor import Reference, unpickled
+from nexamux.cluster.costs import costs_on
 from nexamux.cluster.link import Link
 from nexamux.cluster.weight_sender import WeightSender
 from nexamux.cluster.wire import Call, DeviceFacts, unpack_rows
@@ -62,10 +61,10 @@ class NodeDevice:
     def costs(self, program: Program, budget_bytes: int) -> Costs:
         facts = self._facts
         if budget_bytes != self.budget_bytes:
-            return _work_out(facts, program, budget_bytes)
+            return costs_on(facts.backend, facts.isa, program, budget_bytes)
         known, kind = _costs.setdefault(program, {}), (facts.backend, facts.isa, facts.budget_bytes)
         if kind not in known:
-            known[kind] = _work_out(facts, program, facts.budget_bytes)
+            known[kind] = costs_on(facts.backend, facts.isa, program, facts.budget_bytes)
         return known[kind]
 
     def adopt_thread(self) -> None:
@@ -139,19 +138,6 @@ class NodeDevice:
         return unpack and unpack(result)
 
 
-@cache
-def _idle_cpu(isa: str) -> CPUDevice:
-    return CPUDevice(0, [0], isa)
-
-
-def _work_out(facts: DeviceFacts, program: Program, budget_bytes: int) -> Costs:
-    if facts.backend == "cpu":
-        return _idle_cpu(facts.isa).costs(program, budget_bytes)
-    from nexamux.backends.opencl.plan import Plan
-
-    return Plan(program, budget_bytes).costs
-
-
 class _Spilled:
     """Stands for a block in its node's host memory, which goes when this does."""
 
@@ -167,7 +153,8 @@ class NodeRunner:
         self.number = next(device.numbers)
         self._device = device
         self._calls = device.calls
-        self._sender = WeightSender(device.link, (device.index, self.number), program, file)
+        costs = device.costs(program, device.budget_bytes)
+        self._sender = WeightSender(device.link, (device.index, self.number), program, file, costs)
         self._starting = Lock()
         self._closed = False
         self._lacking = False

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nexamux.backends.device import Costs
 from nexamux.backends.program import Program
 from nexamux.cluster.cache import Cache, Entry, NoRoomError, chunks_of, stretches
 from nexamux.cluster.digests import digest_of, identity_of
@@ -29,6 +30,7 @@ class Wanted(NamedTuple):
     part_sizes: list[int]
     end: int
     identity: str
+    costs: Costs  # as the daemon worked them out
 
 
 class WeightReceiver:
@@ -43,9 +45,11 @@ class WeightReceiver:
         """Returns whether the runner has its weights, with no need of a digest."""
         if not self._runner(key).lacks_weights():
             return True
+        program = pickle.loads(wanted.program)
+        self._devices[key[0]].check(program, wanted.costs)
         file = next((file for file in self._alike(wanted) if identity_of(file) == wanted.identity), None)
         if file:
-            self._deliver(key, pickle.loads(wanted.program), file)
+            self._deliver(key, program, file)
         return bool(file)
 
     def hash_alike(self, wanted: Wanted) -> None:

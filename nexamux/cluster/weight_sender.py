@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from nexamux.backends.device import Costs
 from nexamux.backends.program import Program
 from nexamux.cluster.actor import Reference
 from nexamux.cluster.digests import digest_of, identity_of
@@ -26,8 +27,8 @@ _PIECES_IN_FLIGHT = 2
 
 
 class WeightSender:
-    def __init__(self, link: Link, key: Key, program: Program, file: ModelFile) -> None:
-        self._link, self._key, self._program, self._file = link, key, program, file
+    def __init__(self, link: Link, key: Key, program: Program, file: ModelFile, costs: Costs) -> None:
+        self._link, self._key, self._program, self._file, self._costs = link, key, program, file, costs
 
     def run(self, is_unwanted: Callable[[], bool]) -> None:
         """A failure is left with the node, for the runner's next step to meet."""
@@ -45,7 +46,7 @@ class WeightSender:
     def _send(self, is_unwanted: Callable[[], bool]) -> None:
         file, status = self._file, self._link.status
         program = pickle.dumps(replace(self._program))  # without all that it has cached
-        wanted = Wanted(program, [part.size for part in file.parts], file.end, identity_of(file))
+        wanted = Wanted(program, [part.size for part in file.parts], file.end, identity_of(file), self._costs)
         if self._ask("look", self._key, wanted):
             return
         self._call("hash_alike", wanted)

@@ -24,7 +24,6 @@ class Welcome(NamedTuple):
     """The daemon's first message."""
 
     settings: NodeSettings  # that hold where the node has none of its own
-    widest_isa: str  # costs are worked out by the daemon, in kernels that its processor must run
     first_serial: int  # of each device's messages
     measure: bool
 
