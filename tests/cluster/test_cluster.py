@@ -4,6 +4,7 @@ import fcntl
 import ipaddress
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -189,7 +190,7 @@ def test_a_reply_outlives_its_nodes_actor_which_comes_back(daemon, alone):
     [name] = nodes_of(daemon, "small")
     actor_of(daemon.pid, name).kill()
     assert text + "".join(pieces) == "".join(stream(alone, "small", max_tokens=400))
-    wait_until(lambda: f"Node {name} stopped" in daemon.log)
+    wait_until(lambda: re.search(f"Node {name} (stopped|was restarted)", daemon.log))
     wait_for_node(daemon, name, "up")
 
 
