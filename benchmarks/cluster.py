@@ -3,7 +3,7 @@
     python -m benchmarks.cluster [MODEL] [--streams N] [--hop]
 
 A hop is timed on a model so small that its kernels take next to nothing. Throughput is compared with that
-of two independent one-core daemons, in turn. The front daemon's CPU time is fitted to steps and tokens.
+of two independent one-core daemons, in turn.
 """
 
 import argparse
@@ -119,12 +119,10 @@ def measure(
     measured = f"{share:.0%}; {rate:.1f} tokens/s"
     table.row(f"{name}: {2 * each} streams, against two daemons", measured, "85%", share >= 0.85)
 
-    # Alone, a token has `hops` messages to itself. Otherwise `each` tokens share them.
     many = front_seconds(front, path, 2 * each)
-    message = (one - many) / (hops - hops / each)
     return (
-        f"{name}: the front spends {message * 1e3:.2f} ms of CPU time a message and "
-        f"{(one - hops * message) * 1e3:.2f} ms a token. That was {many * rate:.1%} of a core, "
+        f"{name}: a token takes {one * 1e3:.2f} ms of the front's CPU time in one stream, and "
+        f"{many * 1e3:.2f} ms in {2 * each}. That was {many * rate:.1%} of a core, "
         f"so one core serves {2 / (many * rate):.0f} such nodes."
     )
 
