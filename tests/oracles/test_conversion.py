@@ -10,22 +10,12 @@ import transformers
 from nexamux.cli.convert import convert
 from tests import reference
 from tests.oracles.test_llama_cpp import llama_cpp_logits
+from tests.oracles.test_transformers import SIZES as TINY_SIZES
 from tests.running import model_logits
 from tests.weights.checkpoints import write_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 100).tolist()
-SIZES = {
-    "num_hidden_layers": 4,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 384,
-    "max_position_embeddings": 512,
-    "bos_token_id": 256,
-    "eos_token_id": 258,
-    "pad_token_id": 299,
-}
+SIZES = TINY_SIZES | {"num_hidden_layers": 4, "pad_token_id": 299}
 LOCAL, FULL = "sliding_attention", "full_attention"
 LONG_ROPE = {
     "rope_type": "longrope",
