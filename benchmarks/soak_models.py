@@ -11,6 +11,8 @@ from tests.model_files import write_tiny_model
 MODELS = 12
 CHANGING_MODELS = 4  # the others have no excuse for an error
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "bitnet")
+# With windows, states and experts. Some change, and some don't.
+_FAMILIES = {2: "qwen35moe", 3: "lfm2", 6: "qwen35", 8: "qwen3moe", 10: "gemma4"}
 
 
 @dataclass
@@ -54,14 +56,15 @@ def make_models(home: Path) -> list[ServedFile]:
         (home / folder).mkdir()
     models = []
     for index in range(MODELS):
-        architecture, layers = _ARCHITECTURES[index % 4], 1 + index % 3
+        architecture = _FAMILIES.get(index, _ARCHITECTURES[index % 4])
+        shape = {} if index in _FAMILIES else {"layers": 1 + index % 3}
         versions = [
             write_tiny_model(
                 home / f"versions/m{index}-v{version}.gguf",
                 architecture,
                 "Q8_0" if index % 2 else "TQ2_0",
                 seed=index + MODELS * version,
-                layers=layers,
+                **shape,
             )
             for version in range(2 if index < CHANGING_MODELS else 1)
         ]
