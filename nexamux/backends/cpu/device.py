@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from mmap import PAGESIZE, mmap
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from cachetools import cached
 from numpy.typing import NDArray
 
 from nexamux.backends import linux
@@ -37,9 +39,7 @@ class CPUDevice:
         scratch = plan_scratch(self.kernels, program, budget_bytes)
         experts = tuple(_expert_bytes(unit.experts) for unit in program.units[: program.layers])
         return Costs(
-            unit_bytes=tuple(
-                sum(stop - start for start, stop in extents(unit.tensors())) for unit in program.units
-            ),
+            unit_bytes=_unit_bytes(program),
             kv_block_bytes=_block_bytes(program, Store.KV),
             window_block_bytes=_block_bytes(program, Store.WINDOW),
             state_bytes=_block_bytes(program, Store.STATE),
@@ -67,6 +67,12 @@ class CPUDevice:
 
     def close(self) -> None:
         self.pool.close()
+
+
+@cached(WeakKeyDictionary(), key=lambda program: program)
+def _unit_bytes(program: Program) -> tuple[int, ...]:
+    """The same at any budget, and the search for the smallest asks at dozens."""
+    return tuple(sum(stop - start for start, stop in extents(unit.tensors())) for unit in program.units)
 
 
 def _block_bytes(program: Program, store: Store) -> int:
@@ -145,12 +151,9 @@ class CPURunner:
         native = self._step
         native.tokens, native.generated = tokens, generated
         native.outputs, native.run_count = len(output_rows), len(runs)
-        native.runs, native.output_rows, native.rope = arrays = (
-            ffi.new("nx_run[]", runs),
-            ffi.new("int32_t[]", output_rows),
-            ffi.from_buffer("float[]", self._program.rope_table(step.positions)),
-        )
-        self._step_arrays += arrays
+        native.runs = self._kept(ffi.new("nx_run[]", runs))
+        native.output_rows = self._kept(ffi.new("int32_t[]", output_rows))
+        native.rope = self._kept(ffi.from_buffer("float[]", self._program.rope_table(step.positions)))
         if sequences:
             native.sequence_count = len(sequences)
             native.sequences = self._kept(ffi.new("nx_sequence[]", sequences))
