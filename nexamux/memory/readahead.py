@@ -38,9 +38,9 @@ class ReadAhead:
                 if self._is_staged(tenant, later) or linux.is_cached(*where):
                     continue
                 if scattered:
-                    _request(tenant.file, tenant.tensors_of(later))
+                    _request(tenant.file, tenant.program.tensors_of(later))
                 else:
-                    self._readers.submit(_read, tenant.file, tenant.tensors_of(later))
+                    self._readers.submit(_read, tenant.file, tenant.program.tensors_of(later))
 
         def arrivals() -> Iterator[int]:
             nonlocal started_bytes

@@ -9,7 +9,6 @@ from nexamux.backends.program import Program
 from nexamux.memory.fit import working_bytes
 from nexamux.memory.popularity import Popularity
 from nexamux.weights.file import ModelFile
-from nexamux.weights.tensor import Tensor
 
 if TYPE_CHECKING:
     from nexamux.memory.pager import Pager
@@ -87,12 +86,9 @@ class Tenant:
     def probe(self, unit: int) -> int:
         """A byte of the file far from the unit's neighbours, to tell whether it is cached."""
         if unit not in self._probes:
-            largest = max(self.tensors_of(unit), key=lambda tensor: tensor.nbytes)
+            largest = max(self.program.tensors_of(unit), key=lambda tensor: tensor.nbytes)
             self._probes[unit] = largest.offset + largest.nbytes // 2
         return self._probes[unit]
-
-    def tensors_of(self, unit: int) -> list[Tensor]:
-        return self.program.tensors_of(unit) if self.is_expert(unit) else self.program.units[unit].tensors()
 
     @cached_property
     def runner(self) -> Runner:

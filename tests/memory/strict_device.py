@@ -38,6 +38,9 @@ class StrictProgram:
     def block_bytes(self, store):
         return sum(parts[store] for parts in self.layer_bytes)
 
+    def tensors_of(self, unit):
+        return self.units[0].tensors()
+
     def cut(self, first, stop):
         is_last = stop == self.layers
         if is_last and not first:

@@ -27,9 +27,6 @@ class MixedProgram(StrictProgram):
     def expert_units(self, layer):
         return range(*self._firsts[layer : layer + 2])
 
-    def tensors_of(self, unit):
-        return self.units[0].tensors()
-
     def cut(self, first, stop):
         if (plain := super().cut(first, stop)) is self:
             return self

@@ -44,5 +44,5 @@ def test_a_layers_missing_experts_are_asked_for_together_and_without_their_neigh
     monkeypatch.setattr(linux, "is_cached", lambda *_: False)
     monkeypatch.setattr(os, "posix_fadvise", lambda _, at, count, __: asked.extend(range(at, at + count, 32)))
     ReadAhead().through(model, experts, scattered=True)
-    matrices = [matrix for expert in experts for matrix in model.tensors_of(expert)]
+    matrices = [matrix for expert in experts for matrix in model.program.tensors_of(expert)]
     assert asked == [at for m in matrices for at in range(m.offset, m.offset + m.nbytes, 32)]
